@@ -4,7 +4,19 @@ import subprocess
 import sys
 from pathlib import Path
 
-BENCHMARKS = ["compile_time", "scale", "run_time", "search", "prediction", "call_overhead"]
+BENCHMARKS = [
+    "traffic",
+    "families",
+    "real_size",
+    "compile_time",
+    "scale",
+    "run_time",
+    "generation",
+    "training",
+    "search",
+    "prediction",
+    "call_overhead",
+]
 
 failed = []
 for name in sys.argv[1:] or BENCHMARKS:

@@ -27,7 +27,7 @@ def compile_once(path: Path, options: dict) -> tuple[float, int]:
     with tempfile.TemporaryDirectory() as folder:
         start = time.process_time()
         plan = make_plan(path, **options)
-        write_graphs(plan, Path(folder))
+        write_graphs(plan, lambda name, data: Path(folder, name).write_bytes(data))
         return time.process_time() - start, len(plan.communications)
 
 
@@ -51,7 +51,7 @@ def main() -> None:
         wide = stacks.gpt2(Path(folder, "wide.onnx"), 48, width=4096, heads=256)
         few, many = (measure(wide, tp=tp)[0] for tp in (8, 256))
     rows = [
-        (f"48 layers at tp=4, against XLA (JAX {xla['version']})", base, xla["seconds"], 0.25),
+        (f"48 layers at tp=4, against XLA (JAX {xla['version']})", base, xla["seconds"], 0.1),
         ("480 layers, against 48", deep, base, 12),
         ("256 ranks, against 8", many, few, 3),
     ]

@@ -18,7 +18,7 @@ from time import perf_counter
 import numpy as np
 
 import specc
-from specc.runtime.launch import is_launched, mpiexec
+from specc.runtime.backends.launch import is_launched, mpiexec
 
 TURNS, CALLS_A_TURN = 8, 3
 TARGET = 1.1
@@ -56,7 +56,7 @@ def seconds(call):
 
 def measure(name, model, bundle):
     """Runs in each rank. Rank 0 also runs the peer, while the other sleeps."""
-    from specc.runtime.mpi import MpiJob
+    from specc.runtime.backends.mpi import MpiJob
 
     job, feeds = MpiJob(), CASES[name][1](np.random.default_rng(0))
     sessions = {"sharded": specc.Session(bundle, backend="mpi", threads=1)}

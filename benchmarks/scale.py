@@ -1,6 +1,7 @@
 """Compiles an 8 GB Llama-shaped model at tp=8: peak memory, and time as a ratio to `cp`. It needs 17 GB of disk.
 
-The sides take turns, each after a `sync`, and each figure is the least of three.
+The sides take turns, each after a `sync`, and each figure is the least of three. `cp` runs twice in a row: a virtual
+machine writes faster to memory that was freed a moment ago.
 """
 
 import os
@@ -37,11 +38,15 @@ def main() -> None:
         data = Path(f"{model}.data")
         copy = ["cp", "--reflink=never", model, data]
         build = [sys.executable, "-m", "specc", "compile", model, "--tp", "8", "-o"]
-        copies, builds = zip(*((timed(copy, output), timed(build, output)) for _ in range(TURNS)), strict=True)
+        turns = [[timed(command, output) for command in (copy, copy, build)] for _ in range(TURNS)]
+        copies, repeats, builds = zip(*turns, strict=True)
         size = data.stat().st_size
     seconds, copying, peak = min(builds)[0], min(copies)[0], max(peak for _, peak in builds)
-    print(f"{size / 1e9:.1f} GB at tp=8: {seconds:.1f} s, cp {copying:.1f} s, ratio {seconds / copying:.2f} (target 2)")
-    print(f"peak resident size: {peak / 2**20:.0f} MiB (target 1024)")
+    print(
+        f"{size / 1e9:.1f} GB at tp=8: {seconds:.1f} s, cp {copying:.1f} s, ratio {seconds / copying:.2f} (target 1.2)"
+    )
+    print(f"cp straight after another cp: {min(repeats)[0]:.1f} s, ratio {seconds / min(repeats)[0]:.2f}")
+    print(f"peak resident size: {peak / 2**20:.0f} MiB (target 200)")
 
 
 if __name__ == "__main__":

@@ -18,9 +18,9 @@ STACKS = {
 }
 # The stack, devices, memory, objective, and the target in seconds.
 CASES = [
-    ("GPT-2 blocks x 48", 8, "32GiB", "latency", 5),
-    ("GPT-2 blocks x 48", 8, "512MiB", "latency", 5),
-    ("GPT-2 blocks x 48", 8, "512MiB", "throughput", 5),
+    ("GPT-2 blocks x 48", 8, "32GiB", "latency", 3),
+    ("GPT-2 blocks x 48", 8, "512MiB", "latency", 3),
+    ("GPT-2 blocks x 48", 8, "512MiB", "throughput", 3),
     ("Llama-70B layers x 80", 64, "64GiB", "latency", 30),
     ("Llama-70B layers x 80", 64, "16GiB", "latency", 30),
     ("Llama-70B layers x 80", 64, "16GiB", "throughput", 30),
@@ -30,10 +30,11 @@ CASES = [
 def measure(path, devices, memory, objective):
     import highspy  # noqa: F401
 
-    from specc.api.compile import check
+    from specc.api.planning import make_plan
+    from specc.report.plan import PlanReport
 
     start = time.process_time()
-    plan = check(path, auto=True, devices=devices, memory=memory, objective=objective, time_limit=600)
+    plan = PlanReport(make_plan(path, auto=True, devices=devices, memory=memory, objective=objective, time_limit=600))
     predicted = plan.predicted
     seconds = time.process_time() - start
     mesh = ", ".join(f"{name}={size}" for name, size in plan.as_dict()["mesh"].items())

@@ -10,16 +10,16 @@ import onnx
 from specc.converters.ir11_devices import Holders, axes_of, read_holders
 from specc.converters.losses import Losses
 from specc.errors import Faults, SpeccError, nearest
+from specc.ir.graph import Call, Graph, Node, Value
 from specc.layout.mesh import Axis
 from specc.layout.size import symbols
-from specc.model.graph import Call, Graph, Node, Value
-from specc.plan.constraints import STAGE_AXIS
-from specc.plan.strategy import data_operands
+from specc.plan.constraints.read import STAGE_AXIS
+from specc.plan.constraints.strategy import data_operands
 from specc.rules import rule_of
 from specc.schemas import spec_pb2 as pb
 from specc.spec.embedded import nested_nodes, node_name
 from specc.spec.limits import LARGEST_NUMBER
-from specc.spec.match import about
+from specc.spec.match.annotations import about
 from specc.spec.validate import check_ranks, given_keys
 
 
@@ -205,14 +205,14 @@ def _annotation(entry: _Entry, node: Node | Call | None, losses: Losses) -> pb.N
     """Tensors that the node does not list stay open."""
     sides: dict[str, list[tuple[str, Value]]] = {}
     if isinstance(node, Call):
-        sides["inputs"] = list(zip(filter(None, node.proto.input), node.inputs, strict=False))
-        sides["outputs"] = [(value.name, value) for value in node.outputs]
+        sides["inputs"] = list(zip(node.arguments, node.inputs, strict=False))
+        sides["outputs"] = [(value.name, value) for value in node.writes]
     elif node:
         sides["inputs"] = [(value.name, value) for value, _ in data_operands(node, rule_of(node))]
         sides["outputs"] = [(value.name, value) for value in node.results]
     annotation, unread = pb.NodeAnnotation(pattern=glob.escape(entry.name)), dict(entry.layouts)
     for key, tensors in sides.items():
-        if any(name in entry.layouts for name, _ in tensors) and all(value.shape is not None for _, value in tensors):
+        if any(name in entry.layouts for name, _ in tensors) and all(value.sizes is not None for _, value in tensors):
             for name, value in tensors:
                 unread.pop(name, None)
                 free = pb.Layout(dims=[pb.Dimension(open=True) for _ in value.dims])

@@ -6,14 +6,14 @@ import onnx
 
 from specc.converters.ir11_devices import write_holders
 from specc.converters.losses import Losses
+from specc.ir.graph import Value
 from specc.layout.cut import factors
 from specc.layout.layout import Layout
 from specc.layout.mesh import Axis, count_of
 from specc.layout.size import Size
-from specc.model.graph import Value
-from specc.plan.actions import Compute, Reshard
+from specc.plan.constraints.strategy import data_operands
 from specc.plan.plan import Plan
-from specc.plan.strategy import data_operands
+from specc.plan.schedule.actions import Compute, Reshard
 from specc.spec.embedded import nested_nodes
 from specc.spec.globs import grouped
 
@@ -36,19 +36,21 @@ def write_fields(model: onnx.ModelProto, plan: Plan, losses: Losses) -> None:
     computes = [action for action in plan.actions if isinstance(action, Compute)]
     for compute, *repeats in grouped(computes, lambda compute: compute.node):
         node, stage, layouts = compute.node, compute.stage, dict(_layouts(compute, plan, losses))
-        proto = protos.get((node.op, *node.proto.output))
+        proto = protos.get((node.op, *(value.name if value else "" for value in node.writes)))
         if repeats:
             losses.add("IR 11 gives a node one stage, so these, which run in several, get no fields", node.name)
-        elif proto is not None:
+        elif proto is not None and node.name == node.origin.name:
             own = proto.device_configurations.add(configuration_id=_CONFIGURATION)
             if plan.stage_axis.size > 1:
                 own.pipeline_stage = stage
             ranks = [rank for rank in range(plan.mesh.devices) if plan.stage_axis.coordinate(rank) == stage]
             own.sharding_spec.extend(_sharding(value, layout, ranks) for value, layout in layouts.items())
         elif stage or not all(layout.is_replicated for layout in layouts.values()):
-            losses.add("the nodes of an inlined function or branch get no IR 11 fields", node.name)
+            losses.add(
+                "the nodes of an inlined function or branch, and canonicalised ones, get no IR 11 fields", node.name
+            )
     for action in plan.actions:
-        if isinstance(action, Reshard) and action.source.value.producer is None:
+        if isinstance(action, Reshard) and action.source.value.owner is None:
             losses.add(
                 "IR 11 says how nodes read these inputs and weights, not how they are given", action.source.value.name
             )
@@ -60,12 +62,12 @@ def _layouts(compute: Compute, plan: Plan, losses: Losses) -> Iterator[tuple[Val
         found.setdefault(value, set()).add(compute.rule.layout(tensor, compute.assignment))
     for value, made, _ in filter(None, compute.results):
         # A pending sum is implicit: the shardings of the nodes that read it say where it ends up.
-        if not (layout := plan.splits.pinned(value) or made).partial:
+        if not (layout := plan.shardings.pinned(value) or made).partial:
             found[value] = {layout}
     for value, (layout, *others) in found.items():
         if others:
             losses.add("IR 11 has one sharding for each tensor of a node, but these are read in two", value.name)
-        elif value.shape is not None:
+        elif value.sizes is not None:
             if not all(cut.is_even for _, cut in layout.placed()):
                 losses.add(
                     "IR 11 leaves the sizes of uneven shards to the reader; specc puts the longer first", value.name

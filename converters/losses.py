@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from specc.errors import warn
-from specc.spec.item import quoted
+from specc.spec.text.item import quoted
 
 _SHOWN = 3
 

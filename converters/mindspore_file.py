@@ -9,7 +9,7 @@ from google.protobuf import message
 from specc.converters.losses import Losses
 from specc.errors import Faults, SpeccError
 from specc.schemas import mindspore_pb2 as ms
-from specc.spec.item import Item, quoted
+from specc.spec.text.item import Item, quoted
 from specc.spec.validate import check_ranks
 
 WHOLE = -1
@@ -25,14 +25,14 @@ _UNREAD = {
 
 
 @dataclass
-class Operator:
+class StoredOperator:
     cuts: list[list[int]]
     stage: int = 0
     place: str = field(default="", compare=False)
 
 
 @dataclass
-class Parameter:
+class StoredParameter:
     matrix: list[int]
     tensor_map: list[list[int]]  # for each dimension, its axes of the matrix, major first, counted from the right
     shape: list[int] | None = None  # the binary form has none
@@ -41,8 +41,8 @@ class Parameter:
 
 @dataclass
 class StrategyFile:
-    operators: dict[str, Operator] = field(default_factory=dict)  # by `<Op>_<parameter>`
-    parameters: dict[str, Parameter] = field(default_factory=dict)
+    operators: dict[str, StoredOperator] = field(default_factory=dict)  # by `<Op>_<parameter>`
+    parameters: dict[str, StoredParameter] = field(default_factory=dict)
 
 
 def is_binary_form(content: bytes) -> bool:
@@ -156,13 +156,13 @@ def _numbers(item: Item, what: str, least: int) -> list[int]:
     return [entry.number(f"each entry of {what}", least) for entry in item.elements(what, "[2, 4]")]
 
 
-def _read_operator(key: str, item: Item) -> Operator:
+def _read_operator(key: str, item: Item) -> StoredOperator:
     entries, what = _required(key, item, "parallel_strategy", "stage"), f"the strategy of {quoted(key)}"
     cuts = [_numbers(operand, what, 1) for operand in entries["parallel_strategy"].elements(what, "[[2, 1], [1, 4]]")]
-    return Operator(cuts, entries["stage"].number(f"the stage of {quoted(key)}", least=0), item.place)
+    return StoredOperator(cuts, entries["stage"].number(f"the stage of {quoted(key)}", least=0), item.place)
 
 
-def _read_parameter(name: str, item: Item, losses: Losses) -> Parameter:
+def _read_parameter(name: str, item: Item, losses: Losses) -> StoredParameter:
     entries, what = _required(name, item, "dev_matrix", "tensor_map"), f"the tensor map of {quoted(name)}"
     for key, loss in _UNREAD.items():
         if key in entries and entries[key].value not in ([], "0"):
@@ -177,4 +177,4 @@ def _read_parameter(name: str, item: Item, losses: Losses) -> Parameter:
     if len(set(used)) < len(used) or any(axis >= len(matrix) for axis in used):
         raise SpeccError(f"{what} names an axis twice, or one that its device matrix {matrix} lacks", place=item.place)
     shape = _numbers(entries["tensor_shape"], f"the shape of {quoted(name)}", 0) if "tensor_shape" in entries else None
-    return Parameter(matrix, tensor_map, shape, item.place)
+    return StoredParameter(matrix, tensor_map, shape, item.place)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
-from specc.model.graph import Node, Value
+from specc.ir.graph import Node, Value
 
 PerDim = TypeVar("PerDim")
 
@@ -47,11 +47,26 @@ def primitive_of(node: Node) -> str:
     return names[is_second]
 
 
+def scales_a_layer_norm(reader: Reader) -> bool:
+    """Whether it is the Mul of a LayerNorm that an exporter wrote out: (x - mean) / deviation * scale."""
+    owners = [value.owner for value in reader.node.operands if value is not reader.value and reader.node.op == "Mul"]
+    for op, operand in (("Div", 0), ("Sub", 1)):
+        owners = [owner.input(operand).owner for owner in owners if owner and owner.op == op]
+    return any(owner and owner.op == "ReduceMean" for owner in owners)
+
+
+def is_bias(reader: Reader) -> bool:
+    """Whether MindSpore's layers add it with BiasAdd. An Add may be just that, so it goes by their name for one."""
+    node = reader.node
+    is_third = node.op in ("Gemm", "Conv") and node.has_input(2) and node.input(2) is reader.value
+    return reader.value.rank == 1 and (is_third or (node.op == "Add" and reader.parameter.name.endswith("bias")))
+
+
 def readers_of(parameter: Value) -> Iterator[Reader]:
     """Looks through casts and transposes, which exporters put between a weight and its layer."""
     pending = [(parameter, tuple(range(parameter.rank)))]
     for value, order in pending:
-        for node in dict.fromkeys(use.node for use in value.uses):
+        for node in dict.fromkeys(use.node for use in value.readers):
             if node.op not in _PASSING:
                 yield Reader(node, parameter, value, order)
             elif node.op == "Transpose":

@@ -5,16 +5,16 @@ import math
 from collections.abc import Iterator
 
 from specc.converters.losses import Losses
-from specc.converters.mindspore_file import Operator, Parameter, StrategyFile
-from specc.converters.mindspore_names import Reader, onnx_operators, readers_of
+from specc.converters.mindspore_file import StoredOperator, StoredParameter, StrategyFile
+from specc.converters.mindspore_names import Reader, is_bias, onnx_operators, readers_of, scales_a_layer_norm
 from specc.errors import Faults, SpeccError, nearest
+from specc.ir.graph import Graph, Value
 from specc.layout.mesh import row_major
 from specc.layout.size import shape_text
-from specc.model.graph import Graph, Value
-from specc.plan.strategy import subjects
+from specc.plan.constraints.strategy import subjects
 from specc.rules import rule_of
 from specc.schemas import spec_pb2 as pb
-from specc.spec.item import quoted
+from specc.spec.text.item import quoted
 from specc.spec.validate import check_ranks
 
 
@@ -25,12 +25,13 @@ def to_spec(file: StrategyFile, graph: Graph, name: str, losses: Losses) -> pb.S
     stages = {operator.stage for operator in file.operators.values()}
     for key, operator in file.operators.items():
         with faults.collect():
-            for annotation in _node_annotations(key, operator, graph, losses):
+            for annotation in () if _repeats(key, file) else _node_annotations(key, operator, graph, losses):
                 if len(stages) > 1:
                     annotation.stage = operator.stage
                 elif operator.stage:
                     losses.add("a file of one pipeline stage is read as no pipeline", key)
-                spec.nodes.append(annotation)
+                if annotation.HasField("strategy") or len(stages) > 1:
+                    spec.nodes.append(annotation)
     for parameter_name, parameter in file.parameters.items():
         with faults.collect():
             if value := graph.values.get(parameter_name):
@@ -46,6 +47,12 @@ def to_spec(file: StrategyFile, graph: Graph, name: str, losses: Losses) -> pb.S
     return spec
 
 
+def _repeats(key: str, file: StrategyFile) -> bool:
+    """A gathered weight has an entry for its AllGather, and a bias may have one as each kind of addition."""
+    op, _, parameter = key.partition("_")
+    return op == "AllGather" or (op == "BiasAdd" and f"Add_{parameter}" in file.operators)
+
+
 def _stage_devices(file: StrategyFile, name: str) -> int:
     """A saved device matrix has the axis of repeats too, so it covers all the devices of a stage."""
     counts = sorted({math.prod(parameter.matrix) for parameter in file.parameters.values()})
@@ -56,26 +63,33 @@ def _stage_devices(file: StrategyFile, name: str) -> int:
     return counts[0] if counts else 0
 
 
-def _node_annotations(key: str, operator: Operator, graph: Graph, losses: Losses) -> Iterator[pb.NodeAnnotation]:
+def _node_annotations(key: str, operator: StoredOperator, graph: Graph, losses: Losses) -> Iterator[pb.NodeAnnotation]:
     splits = [(key[:at], key[at + 1 :]) for at, character in enumerate(key[:100]) if character == "_"]
     op, parameter = next((split for split in splits if split[1] in graph.values), ("", ""))
     if not parameter:
         weights = (value.name for value in graph.values.values() if value.constant)
         hint = nearest(key.partition("_")[2][:200], weights)
         raise SpeccError(f"{quoted(key)} names no parameter of the model", hint, place=operator.place)
-    readers = [reader for reader in readers_of(graph.values[parameter]) if reader.node.op in onnx_operators(op)]
-    if not readers:
+    every = list(readers_of(graph.values[parameter]))
+    readers = [
+        it for it in every if it.node.op in onnx_operators(op) or (op == "LayerNorm" and scales_a_layer_norm(it))
+    ]
+    if not readers and not (op == "BiasAdd" and any(map(is_bias, every))):
         losses.add("no such operator uses the parameter in this model, so only the parameter's layout is read", key)
     for reader in readers:
-        cuts = [pb.Strategy.Cuts(pieces=pieces) for pieces in _onnx_cuts(operator.cuts, reader)]
-        pattern = glob.escape(reader.node.name)
-        yield pb.NodeAnnotation(pattern=pattern, strategy=pb.Strategy(operands=cuts), place=operator.place)
+        cuts = [pb.Strategy.Cuts(pieces=pieces) for pieces in _onnx_cuts(operator.cuts, reader, op)]
+        strategy = pb.Strategy(operands=cuts) if cuts else None  # an operator with a Layout is saved with none
+        yield pb.NodeAnnotation(pattern=glob.escape(reader.node.name), strategy=strategy, place=operator.place)
 
 
-def _onnx_cuts(given: list[list[int]], reader: Reader) -> list[list[int]]:
+def _onnx_cuts(given: list[list[int]], reader: Reader, op: str) -> list[list[int]]:
     """MindSpore's tuples, for a node that reads the parameter transposed or that holds the bias too."""
     node, cuts = reader.node, list(given)
     values = [subject.value for subject in subjects(node, rule_of(node))]
+    if op in ("BiasAdd", "LayerNorm") and node.op in ("Add", "Mul") and len(cuts) > 1 and cuts[0]:
+        rows, *inner = cuts[0]  # Dense works on a matrix of all rows
+        x = [rows, *[1] * (node.output().rank - len(cuts[0])), *inner]
+        cuts = [cuts[1] if value is reader.value else x for value in values]
     for index, value in enumerate(values[: len(cuts)]):
         if value is reader.value and len(cuts[index]) == len(reader.order):
             cuts[index] = [cuts[index][dim] for dim in reader.order]
@@ -90,15 +104,33 @@ def _onnx_cuts(given: list[list[int]], reader: Reader) -> list[list[int]]:
     return cuts
 
 
-def _tensor_annotation(value: Value, parameter: Parameter) -> pb.TensorAnnotation:
-    if parameter.shape is not None and tuple(parameter.shape) != value.shape:
+def _tensor_annotation(value: Value, parameter: StoredParameter) -> pb.TensorAnnotation:
+    from_right, layout = row_major(parameter.matrix)[::-1], pb.Layout()
+    axes = [
+        [pb.Axis(stride=stride, size=size) for stride, size in map(from_right.__getitem__, entries) if size > 1]
+        for entries in parameter.tensor_map
+    ]
+    if parameter.shape is None or tuple(parameter.shape) == value.sizes:
+        layout.dims.extend(pb.Dimension(factors=[pb.Factor(axes=own)] if own else []) for own in axes)
+    elif (folded := _folded(parameter.shape, value)) and len(axes) == len(parameter.shape):
+        for places in folded:
+            factors = [pb.Factor(size=parameter.shape[at], axes=axes[at]) for at in places]
+            layout.dims.add(factors=factors if any(axes[at] for at in places) else [])
+    else:
         raise SpeccError(
             f"the file gives the shape {shape_text(parameter.shape)}, but the model has {value!r}",
             "is it the strategy file of another model?",
             place=parameter.place,
         )
-    from_right, layout = row_major(parameter.matrix)[::-1], pb.Layout()
-    for entries in parameter.tensor_map:
-        axes = [pb.Axis(stride=stride, size=size) for stride, size in map(from_right.__getitem__, entries) if size > 1]
-        layout.dims.add(factors=[pb.Factor(axes=axes)] if axes else [])
     return pb.TensorAnnotation(pattern=glob.escape(value.name), layout=layout, place=parameter.place)
+
+
+def _folded(shape: list[int], value: Value) -> list[range] | None:
+    """The entries of `shape` that make up each dimension. MindSpore unfolds one that several axes cut."""
+    folded, start = [], 0
+    for length in value.dims:
+        ends = (end for end in range(start + 1, len(shape) + 1) if math.prod(shape[start:end]) == length)
+        if (end := next(ends, None)) is None:
+            return None
+        folded.append(range(start, start := end))
+    return folded if start == len(shape) else None

@@ -1,18 +1,17 @@
 """Saving a model so that its external data does not dangle, and an earlier output survives any failure."""
 
-import tempfile
+import copy
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import onnx
 import xxhash
 from google.protobuf import message
-from onnx import external_data_helper, numpy_helper
 
 from specc.errors import SpeccError, UsageError
 from specc.files import PathLike, real_path, whole_file
-from specc.model.constant import Array, Constant, to_bytes
-from specc.model.source import Source
+from specc.ir.constant import Constant, to_bytes
+from specc.ir.source.model import Source
 from specc.progress import progress
 
 _PAGE = 4096  # ONNX asks for offsets that can be memory-mapped
@@ -25,8 +24,13 @@ def save_model(model: onnx.ModelProto, folder: Path | None, output: Path) -> Non
     named after its content, so that no earlier model's weights are ever overwritten with others.
     """
     constants = [Constant(tensor, folder) for tensor in _external_tensors(model)]
+    _save(model, [] if folder and folder.resolve() == output.parent.resolve() else constants, output)
+
+
+def _save(model: onnx.ModelProto, constants: Sequence[Constant], output: Path) -> None:
+    """`constants` are those of the model's tensors that go into a new file of data."""
     with whole_file(output) as draft:
-        if not constants or (folder and folder.resolve() == output.parent.resolve()):
+        if not constants:
             draft.write_bytes(_serialized(model))
             return
         data = draft.with_name(f"{draft.name}.data")
@@ -47,20 +51,24 @@ def refuse_own_files(source: Source, output: PathLike, *, may_replace_model: boo
         raise UsageError("writing here would destroy the model", "choose another file", place=str(output))
 
 
-def save_with_weights(source: Source, weights: Mapping[str, Array], output: Path) -> None:
-    """Writes the model with new values for some initializers. It has external data only if the source has."""
-    refuse_own_files(source, output, may_replace_model=True)
-    model, files = onnx.ModelProto(), data_files(source)
-    model.CopyFrom(source.proto)
-    for tensor in model.graph.initializer:
-        if tensor.name in weights:
-            tensor.CopyFrom(numpy_helper.from_array(weights[tensor.name], tensor.name))
-    embed_data(model, source.folder)
-    with tempfile.TemporaryDirectory() as folder:
-        if files:
-            external_data_helper.convert_model_to_external_data(model, convert_attribute=True)
-            external_data_helper.write_external_data_tensors(model, folder)
-        save_model(model, Path(folder), output)
+def save_with_weights(source: Source, file: Path, starts: Mapping[str, int], output: Path) -> None:
+    """Writes the model with new values for the initializers that start at these places in `file`.
+
+    It has external data only if the source has, and then holds one tensor in memory at a time.
+    """
+    model, constants = copy.deepcopy(source.proto), []
+    untrained = [Constant(it, source.folder) for it in _external_tensors(model) if it.name not in starts]
+    for tensor in (tensor for tensor in model.graph.initializer if tensor.name in starts):
+        tensor.CopyFrom(onnx.TensorProto(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims))
+        tensor.data_location = onnx.TensorProto.EXTERNAL
+        for key, value in (("location", file.name), ("offset", starts[tensor.name])):
+            tensor.external_data.add(key=key, value=str(value))
+        constants.append(Constant(tensor, file.parent))
+    is_external = bool(data_files(source))
+    for constant in constants:
+        if not is_external or constant.nbytes < _PAGE:
+            constant.proto.CopyFrom(constant.embedded())
+    _save(model, [it for it in (*untrained, *constants) if it.proto.external_data], output)
 
 
 def embed_data(model: onnx.ModelProto, folder: Path | None) -> None:

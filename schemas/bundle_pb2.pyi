@@ -8,7 +8,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Bundle(_message.Message):
-    __slots__ = ("format", "requires", "ranks", "mesh", "inputs", "outputs", "fixed", "fingerprint", "weights", "plan", "batch")
+    __slots__ = ("format", "requires", "ranks", "mesh", "inputs", "outputs", "fixed", "fingerprint", "weights", "plan", "batch", "pads_batch", "broadcasts_rows", "graphs", "defaults", "decoder", "text_files", "model")
     FORMAT_FIELD_NUMBER: _ClassVar[int]
     REQUIRES_FIELD_NUMBER: _ClassVar[int]
     RANKS_FIELD_NUMBER: _ClassVar[int]
@@ -20,6 +20,13 @@ class Bundle(_message.Message):
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     PLAN_FIELD_NUMBER: _ClassVar[int]
     BATCH_FIELD_NUMBER: _ClassVar[int]
+    PADS_BATCH_FIELD_NUMBER: _ClassVar[int]
+    BROADCASTS_ROWS_FIELD_NUMBER: _ClassVar[int]
+    GRAPHS_FIELD_NUMBER: _ClassVar[int]
+    DEFAULTS_FIELD_NUMBER: _ClassVar[int]
+    DECODER_FIELD_NUMBER: _ClassVar[int]
+    TEXT_FILES_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
     format: int
     requires: _containers.RepeatedCompositeFieldContainer[Requirement]
     ranks: _containers.RepeatedCompositeFieldContainer[Rank]
@@ -31,27 +38,94 @@ class Bundle(_message.Message):
     weights: _containers.RepeatedCompositeFieldContainer[WeightFile]
     plan: str
     batch: str
-    def __init__(self, format: _Optional[int] = ..., requires: _Optional[_Iterable[_Union[Requirement, _Mapping]]] = ..., ranks: _Optional[_Iterable[_Union[Rank, _Mapping]]] = ..., mesh: _Optional[_Iterable[_Union[_spec_pb2.MeshAxis, _Mapping]]] = ..., inputs: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., fixed: _Optional[_Iterable[_Union[_spec_pb2.FixedInput, _Mapping]]] = ..., fingerprint: _Optional[str] = ..., weights: _Optional[_Iterable[_Union[WeightFile, _Mapping]]] = ..., plan: _Optional[str] = ..., batch: _Optional[str] = ...) -> None: ...
+    pads_batch: bool
+    broadcasts_rows: bool
+    graphs: _containers.RepeatedCompositeFieldContainer[WeightFile]
+    defaults: _containers.RepeatedCompositeFieldContainer[Default]
+    decoder: Decoder
+    text_files: _containers.RepeatedScalarFieldContainer[str]
+    model: str
+    def __init__(self, format: _Optional[int] = ..., requires: _Optional[_Iterable[_Union[Requirement, _Mapping]]] = ..., ranks: _Optional[_Iterable[_Union[Rank, _Mapping]]] = ..., mesh: _Optional[_Iterable[_Union[_spec_pb2.MeshAxis, _Mapping]]] = ..., inputs: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., fixed: _Optional[_Iterable[_Union[_spec_pb2.FixedInput, _Mapping]]] = ..., fingerprint: _Optional[str] = ..., weights: _Optional[_Iterable[_Union[WeightFile, _Mapping]]] = ..., plan: _Optional[str] = ..., batch: _Optional[str] = ..., pads_batch: _Optional[bool] = ..., broadcasts_rows: _Optional[bool] = ..., graphs: _Optional[_Iterable[_Union[WeightFile, _Mapping]]] = ..., defaults: _Optional[_Iterable[_Union[Default, _Mapping]]] = ..., decoder: _Optional[_Union[Decoder, _Mapping]] = ..., text_files: _Optional[_Iterable[str]] = ..., model: _Optional[str] = ...) -> None: ...
+
+class Decoder(_message.Message):
+    __slots__ = ("tokens", "mask", "positions", "logits", "caches", "longest", "counts_tokens", "obstacle", "span", "best_scores", "best_places")
+    class Cache(_message.Message):
+        __slots__ = ("past", "present", "axis", "is_shared", "window")
+        PAST_FIELD_NUMBER: _ClassVar[int]
+        PRESENT_FIELD_NUMBER: _ClassVar[int]
+        AXIS_FIELD_NUMBER: _ClassVar[int]
+        IS_SHARED_FIELD_NUMBER: _ClassVar[int]
+        WINDOW_FIELD_NUMBER: _ClassVar[int]
+        past: str
+        present: str
+        axis: int
+        is_shared: bool
+        window: int
+        def __init__(self, past: _Optional[str] = ..., present: _Optional[str] = ..., axis: _Optional[int] = ..., is_shared: _Optional[bool] = ..., window: _Optional[int] = ...) -> None: ...
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    MASK_FIELD_NUMBER: _ClassVar[int]
+    POSITIONS_FIELD_NUMBER: _ClassVar[int]
+    LOGITS_FIELD_NUMBER: _ClassVar[int]
+    CACHES_FIELD_NUMBER: _ClassVar[int]
+    LONGEST_FIELD_NUMBER: _ClassVar[int]
+    COUNTS_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    OBSTACLE_FIELD_NUMBER: _ClassVar[int]
+    SPAN_FIELD_NUMBER: _ClassVar[int]
+    BEST_SCORES_FIELD_NUMBER: _ClassVar[int]
+    BEST_PLACES_FIELD_NUMBER: _ClassVar[int]
+    tokens: str
+    mask: str
+    positions: str
+    logits: str
+    caches: _containers.RepeatedCompositeFieldContainer[Decoder.Cache]
+    longest: int
+    counts_tokens: bool
+    obstacle: str
+    span: str
+    best_scores: str
+    best_places: str
+    def __init__(self, tokens: _Optional[str] = ..., mask: _Optional[str] = ..., positions: _Optional[str] = ..., logits: _Optional[str] = ..., caches: _Optional[_Iterable[_Union[Decoder.Cache, _Mapping]]] = ..., longest: _Optional[int] = ..., counts_tokens: _Optional[bool] = ..., obstacle: _Optional[str] = ..., span: _Optional[str] = ..., best_scores: _Optional[str] = ..., best_places: _Optional[str] = ...) -> None: ...
+
+class Default(_message.Message):
+    __slots__ = ("tensor", "is_compiled_in", "value")
+    TENSOR_FIELD_NUMBER: _ClassVar[int]
+    IS_COMPILED_IN_FIELD_NUMBER: _ClassVar[int]
+    VALUE_FIELD_NUMBER: _ClassVar[int]
+    tensor: Tensor
+    is_compiled_in: bool
+    value: str
+    def __init__(self, tensor: _Optional[_Union[Tensor, _Mapping]] = ..., is_compiled_in: _Optional[bool] = ..., value: _Optional[str] = ...) -> None: ...
 
 class Requirement(_message.Message):
-    __slots__ = ("dim", "multiple_of")
+    __slots__ = ("dim", "multiple_of", "at_most")
     DIM_FIELD_NUMBER: _ClassVar[int]
     MULTIPLE_OF_FIELD_NUMBER: _ClassVar[int]
+    AT_MOST_FIELD_NUMBER: _ClassVar[int]
     dim: str
     multiple_of: int
-    def __init__(self, dim: _Optional[str] = ..., multiple_of: _Optional[int] = ...) -> None: ...
+    at_most: int
+    def __init__(self, dim: _Optional[str] = ..., multiple_of: _Optional[int] = ..., at_most: _Optional[int] = ...) -> None: ...
 
 class Rank(_message.Message):
-    __slots__ = ("model", "inputs", "outputs", "stage")
+    __slots__ = ("model", "inputs", "outputs", "stage", "defaults")
+    class Stored(_message.Message):
+        __slots__ = ("default", "port")
+        DEFAULT_FIELD_NUMBER: _ClassVar[int]
+        PORT_FIELD_NUMBER: _ClassVar[int]
+        default: str
+        port: Port
+        def __init__(self, default: _Optional[str] = ..., port: _Optional[_Union[Port, _Mapping]] = ...) -> None: ...
     MODEL_FIELD_NUMBER: _ClassVar[int]
     INPUTS_FIELD_NUMBER: _ClassVar[int]
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     STAGE_FIELD_NUMBER: _ClassVar[int]
+    DEFAULTS_FIELD_NUMBER: _ClassVar[int]
     model: str
     inputs: _containers.RepeatedCompositeFieldContainer[Port]
     outputs: _containers.RepeatedCompositeFieldContainer[Port]
     stage: int
-    def __init__(self, model: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[Port, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[Port, _Mapping]]] = ..., stage: _Optional[int] = ...) -> None: ...
+    defaults: _containers.RepeatedCompositeFieldContainer[Rank.Stored]
+    def __init__(self, model: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[Port, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[Port, _Mapping]]] = ..., stage: _Optional[int] = ..., defaults: _Optional[_Iterable[_Union[Rank.Stored, _Mapping]]] = ...) -> None: ...
 
 class Port(_message.Message):
     __slots__ = ("name", "dims")
@@ -76,23 +150,27 @@ class Port(_message.Message):
     def __init__(self, name: _Optional[str] = ..., dims: _Optional[_Iterable[_Union[Port.Dimension, _Mapping]]] = ...) -> None: ...
 
 class Tensor(_message.Message):
-    __slots__ = ("name", "dtype", "shape", "unknown_rank")
+    __slots__ = ("name", "dtype", "shape", "unknown_rank", "is_optional")
     class Length(_message.Message):
-        __slots__ = ("size", "symbol")
+        __slots__ = ("size", "symbol", "aliases")
         SIZE_FIELD_NUMBER: _ClassVar[int]
         SYMBOL_FIELD_NUMBER: _ClassVar[int]
+        ALIASES_FIELD_NUMBER: _ClassVar[int]
         size: int
         symbol: str
-        def __init__(self, size: _Optional[int] = ..., symbol: _Optional[str] = ...) -> None: ...
+        aliases: _containers.RepeatedScalarFieldContainer[str]
+        def __init__(self, size: _Optional[int] = ..., symbol: _Optional[str] = ..., aliases: _Optional[_Iterable[str]] = ...) -> None: ...
     NAME_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
     UNKNOWN_RANK_FIELD_NUMBER: _ClassVar[int]
+    IS_OPTIONAL_FIELD_NUMBER: _ClassVar[int]
     name: str
     dtype: str
     shape: _containers.RepeatedCompositeFieldContainer[Tensor.Length]
     unknown_rank: bool
-    def __init__(self, name: _Optional[str] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[_Union[Tensor.Length, _Mapping]]] = ..., unknown_rank: _Optional[bool] = ...) -> None: ...
+    is_optional: bool
+    def __init__(self, name: _Optional[str] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[_Union[Tensor.Length, _Mapping]]] = ..., unknown_rank: _Optional[bool] = ..., is_optional: _Optional[bool] = ...) -> None: ...
 
 class WeightFile(_message.Message):
     __slots__ = ("path", "bytes", "checksum")

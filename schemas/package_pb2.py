@@ -22,10 +22,11 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from specc.schemas import aipp_pb2 as specc_dot_schemas_dot_aipp__pb2
 from specc.schemas import bundle_pb2 as specc_dot_schemas_dot_bundle__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bspecc/schemas/package.proto\x12\x05specc\x1a\x1aspecc/schemas/bundle.proto\"\xb2\x06\n\x07Package\x12\x0e\n\x06\x66ormat\x18\x01 \x01(\r\x12\x0b\n\x03soc\x18\x02 \x01(\t\x12\x11\n\tprecision\x18\x03 \x01(\t\x12\r\n\x05opset\x18\x04 \x01(\r\x12\x0b\n\x03\x61tc\x18\x05 \x01(\t\x12(\n\x08variants\x18\x06 \x03(\x0b\x32\x16.specc.Package.Variant\x12(\n\x08segments\x18\x07 \x03(\x0b\x32\x16.specc.Package.Segment\x12 \n\x05\x66iles\x18\x08 \x03(\x0b\x32\x11.specc.WeightFile\x1a\xb1\x01\n\x07Variant\x12.\n\x04\x64ims\x18\x01 \x03(\x0b\x32 .specc.Package.Variant.DimsEntry\x12\x1d\n\x06\x62undle\x18\x02 \x01(\x0b\x32\r.specc.Bundle\x12*\n\tschedules\x18\x03 \x03(\x0b\x32\x17.specc.Package.Schedule\x1a+\n\tDimsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\x1a>\n\x08Schedule\x12\x0e\n\x06inputs\x18\x01 \x03(\t\x12\"\n\x05steps\x18\x02 \x03(\x0b\x32\x13.specc.Package.Step\x1aq\n\x04Step\x12\x0e\n\x06inputs\x18\x01 \x03(\t\x12\x0f\n\x07outputs\x18\x02 \x03(\t\x12\x11\n\x07segment\x18\x03 \x01(\tH\x00\x12+\n\x08transfer\x18\x04 \x01(\x0b\x32\x17.specc.Package.TransferH\x00\x42\x08\n\x06\x61\x63tion\x1a\x8f\x01\n\x08Transfer\x12\n\n\x02op\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\r\n\x05group\x18\x03 \x03(\r\x12\x11\n\treduction\x18\x04 \x01(\t\x12\x13\n\x0bsend_counts\x18\x05 \x03(\r\x12\x13\n\x0brecv_counts\x18\x06 \x03(\r\x12\x1d\n\x06result\x18\x07 \x01(\x0b\x32\r.specc.Tensor\x1al\n\x07Segment\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x1d\n\x06inputs\x18\x02 \x03(\x0b\x32\r.specc.Tensor\x12\x1e\n\x07outputs\x18\x03 \x03(\x0b\x32\r.specc.Tensor\x12\x14\n\x0cinput_format\x18\x04 \x01(\tb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bspecc/schemas/package.proto\x12\x05specc\x1a\x18specc/schemas/aipp.proto\x1a\x1aspecc/schemas/bundle.proto\"\x99\x08\n\x07Package\x12\x0e\n\x06\x66ormat\x18\x01 \x01(\r\x12\x0b\n\x03soc\x18\x02 \x01(\t\x12\x11\n\tprecision\x18\x03 \x01(\t\x12\r\n\x05opset\x18\x04 \x01(\r\x12\x0b\n\x03\x61tc\x18\x05 \x01(\t\x12(\n\x08variants\x18\x06 \x03(\x0b\x32\x16.specc.Package.Variant\x12(\n\x08segments\x18\x07 \x03(\x0b\x32\x16.specc.Package.Segment\x12 \n\x05\x66iles\x18\x08 \x03(\x0b\x32\x11.specc.WeightFile\x12\x18\n\x10shares_constants\x18\t \x01(\x08\x12\r\n\x05\x66lags\x18\n \x03(\t\x12\x19\n\x04\x61ipp\x18\x0b \x01(\x0b\x32\x0b.specc.Aipp\x1a\xb1\x01\n\x07Variant\x12.\n\x04\x64ims\x18\x01 \x03(\x0b\x32 .specc.Package.Variant.DimsEntry\x12\x1d\n\x06\x62undle\x18\x02 \x01(\x0b\x32\r.specc.Bundle\x12*\n\tschedules\x18\x03 \x03(\x0b\x32\x17.specc.Package.Schedule\x1a+\n\tDimsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\x1a>\n\x08Schedule\x12\x0e\n\x06inputs\x18\x01 \x03(\t\x12\"\n\x05steps\x18\x02 \x03(\x0b\x32\x13.specc.Package.Step\x1a\x93\x01\n\x04Step\x12\x0e\n\x06inputs\x18\x01 \x03(\t\x12\x0f\n\x07outputs\x18\x02 \x03(\t\x12\x11\n\x07segment\x18\x03 \x01(\tH\x00\x12+\n\x08transfer\x18\x04 \x01(\x0b\x32\x17.specc.Package.TransferH\x00\x12\x0f\n\x05phase\x18\x06 \x01(\rH\x00\x12\x0f\n\x07weights\x18\x05 \x03(\rB\x08\n\x06\x61\x63tion\x1a\x8f\x01\n\x08Transfer\x12\n\n\x02op\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\r\n\x05group\x18\x03 \x03(\r\x12\x11\n\treduction\x18\x04 \x01(\t\x12\x13\n\x0bsend_counts\x18\x05 \x03(\r\x12\x13\n\x0brecv_counts\x18\x06 \x03(\r\x12\x1d\n\x06result\x18\x07 \x01(\x0b\x32\r.specc.Tensor\x1a\xeb\x01\n\x07Segment\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x1d\n\x06inputs\x18\x02 \x03(\x0b\x32\r.specc.Tensor\x12\x1e\n\x07outputs\x18\x03 \x03(\x0b\x32\r.specc.Tensor\x12\x14\n\x0cinput_format\x18\x04 \x01(\t\x12\x12\n\nis_on_host\x18\x05 \x01(\x08\x12\x13\n\x0bkeeps_types\x18\x06 \x01(\x08\x12\x1c\n\x05image\x18\x07 \x01(\x0b\x32\r.specc.Tensor\x12\x11\n\tconstants\x18\x08 \x03(\r\x12\x12\n\nwork_bytes\x18\t \x01(\x04\x12\x0f\n\x07is_aipp\x18\n \x01(\x08\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,18 +35,18 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_PACKAGE_VARIANT_DIMSENTRY']._loaded_options = None
   _globals['_PACKAGE_VARIANT_DIMSENTRY']._serialized_options = b'8\001'
-  _globals['_PACKAGE']._serialized_start=67
-  _globals['_PACKAGE']._serialized_end=885
-  _globals['_PACKAGE_VARIANT']._serialized_start=273
-  _globals['_PACKAGE_VARIANT']._serialized_end=450
-  _globals['_PACKAGE_VARIANT_DIMSENTRY']._serialized_start=407
-  _globals['_PACKAGE_VARIANT_DIMSENTRY']._serialized_end=450
-  _globals['_PACKAGE_SCHEDULE']._serialized_start=452
-  _globals['_PACKAGE_SCHEDULE']._serialized_end=514
-  _globals['_PACKAGE_STEP']._serialized_start=516
-  _globals['_PACKAGE_STEP']._serialized_end=629
-  _globals['_PACKAGE_TRANSFER']._serialized_start=632
-  _globals['_PACKAGE_TRANSFER']._serialized_end=775
-  _globals['_PACKAGE_SEGMENT']._serialized_start=777
-  _globals['_PACKAGE_SEGMENT']._serialized_end=885
+  _globals['_PACKAGE']._serialized_start=93
+  _globals['_PACKAGE']._serialized_end=1142
+  _globals['_PACKAGE_VARIANT']._serialized_start=367
+  _globals['_PACKAGE_VARIANT']._serialized_end=544
+  _globals['_PACKAGE_VARIANT_DIMSENTRY']._serialized_start=501
+  _globals['_PACKAGE_VARIANT_DIMSENTRY']._serialized_end=544
+  _globals['_PACKAGE_SCHEDULE']._serialized_start=546
+  _globals['_PACKAGE_SCHEDULE']._serialized_end=608
+  _globals['_PACKAGE_STEP']._serialized_start=611
+  _globals['_PACKAGE_STEP']._serialized_end=758
+  _globals['_PACKAGE_TRANSFER']._serialized_start=761
+  _globals['_PACKAGE_TRANSFER']._serialized_end=904
+  _globals['_PACKAGE_SEGMENT']._serialized_start=907
+  _globals['_PACKAGE_SEGMENT']._serialized_end=1142
 # @@protoc_insertion_point(module_scope)

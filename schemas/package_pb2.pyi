@@ -1,3 +1,4 @@
+from specc.schemas import aipp_pb2 as _aipp_pb2
 from specc.schemas import bundle_pb2 as _bundle_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor
@@ -8,7 +9,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Package(_message.Message):
-    __slots__ = ("format", "soc", "precision", "opset", "atc", "variants", "segments", "files")
+    __slots__ = ("format", "soc", "precision", "opset", "atc", "variants", "segments", "files", "shares_constants", "flags", "aipp")
     class Variant(_message.Message):
         __slots__ = ("dims", "bundle", "schedules")
         class DimsEntry(_message.Message):
@@ -33,16 +34,20 @@ class Package(_message.Message):
         steps: _containers.RepeatedCompositeFieldContainer[Package.Step]
         def __init__(self, inputs: _Optional[_Iterable[str]] = ..., steps: _Optional[_Iterable[_Union[Package.Step, _Mapping]]] = ...) -> None: ...
     class Step(_message.Message):
-        __slots__ = ("inputs", "outputs", "segment", "transfer")
+        __slots__ = ("inputs", "outputs", "segment", "transfer", "phase", "weights")
         INPUTS_FIELD_NUMBER: _ClassVar[int]
         OUTPUTS_FIELD_NUMBER: _ClassVar[int]
         SEGMENT_FIELD_NUMBER: _ClassVar[int]
         TRANSFER_FIELD_NUMBER: _ClassVar[int]
+        PHASE_FIELD_NUMBER: _ClassVar[int]
+        WEIGHTS_FIELD_NUMBER: _ClassVar[int]
         inputs: _containers.RepeatedScalarFieldContainer[str]
         outputs: _containers.RepeatedScalarFieldContainer[str]
         segment: str
         transfer: Package.Transfer
-        def __init__(self, inputs: _Optional[_Iterable[str]] = ..., outputs: _Optional[_Iterable[str]] = ..., segment: _Optional[str] = ..., transfer: _Optional[_Union[Package.Transfer, _Mapping]] = ...) -> None: ...
+        phase: int
+        weights: _containers.RepeatedScalarFieldContainer[int]
+        def __init__(self, inputs: _Optional[_Iterable[str]] = ..., outputs: _Optional[_Iterable[str]] = ..., segment: _Optional[str] = ..., transfer: _Optional[_Union[Package.Transfer, _Mapping]] = ..., phase: _Optional[int] = ..., weights: _Optional[_Iterable[int]] = ...) -> None: ...
     class Transfer(_message.Message):
         __slots__ = ("op", "name", "group", "reduction", "send_counts", "recv_counts", "result")
         OP_FIELD_NUMBER: _ClassVar[int]
@@ -61,16 +66,28 @@ class Package(_message.Message):
         result: _bundle_pb2.Tensor
         def __init__(self, op: _Optional[str] = ..., name: _Optional[str] = ..., group: _Optional[_Iterable[int]] = ..., reduction: _Optional[str] = ..., send_counts: _Optional[_Iterable[int]] = ..., recv_counts: _Optional[_Iterable[int]] = ..., result: _Optional[_Union[_bundle_pb2.Tensor, _Mapping]] = ...) -> None: ...
     class Segment(_message.Message):
-        __slots__ = ("name", "inputs", "outputs", "input_format")
+        __slots__ = ("name", "inputs", "outputs", "input_format", "is_on_host", "keeps_types", "image", "constants", "work_bytes", "is_aipp")
         NAME_FIELD_NUMBER: _ClassVar[int]
         INPUTS_FIELD_NUMBER: _ClassVar[int]
         OUTPUTS_FIELD_NUMBER: _ClassVar[int]
         INPUT_FORMAT_FIELD_NUMBER: _ClassVar[int]
+        IS_ON_HOST_FIELD_NUMBER: _ClassVar[int]
+        KEEPS_TYPES_FIELD_NUMBER: _ClassVar[int]
+        IMAGE_FIELD_NUMBER: _ClassVar[int]
+        CONSTANTS_FIELD_NUMBER: _ClassVar[int]
+        WORK_BYTES_FIELD_NUMBER: _ClassVar[int]
+        IS_AIPP_FIELD_NUMBER: _ClassVar[int]
         name: str
         inputs: _containers.RepeatedCompositeFieldContainer[_bundle_pb2.Tensor]
         outputs: _containers.RepeatedCompositeFieldContainer[_bundle_pb2.Tensor]
         input_format: str
-        def __init__(self, name: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[_bundle_pb2.Tensor, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[_bundle_pb2.Tensor, _Mapping]]] = ..., input_format: _Optional[str] = ...) -> None: ...
+        is_on_host: bool
+        keeps_types: bool
+        image: _bundle_pb2.Tensor
+        constants: _containers.RepeatedScalarFieldContainer[int]
+        work_bytes: int
+        is_aipp: bool
+        def __init__(self, name: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[_bundle_pb2.Tensor, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[_bundle_pb2.Tensor, _Mapping]]] = ..., input_format: _Optional[str] = ..., is_on_host: _Optional[bool] = ..., keeps_types: _Optional[bool] = ..., image: _Optional[_Union[_bundle_pb2.Tensor, _Mapping]] = ..., constants: _Optional[_Iterable[int]] = ..., work_bytes: _Optional[int] = ..., is_aipp: _Optional[bool] = ...) -> None: ...
     FORMAT_FIELD_NUMBER: _ClassVar[int]
     SOC_FIELD_NUMBER: _ClassVar[int]
     PRECISION_FIELD_NUMBER: _ClassVar[int]
@@ -79,6 +96,9 @@ class Package(_message.Message):
     VARIANTS_FIELD_NUMBER: _ClassVar[int]
     SEGMENTS_FIELD_NUMBER: _ClassVar[int]
     FILES_FIELD_NUMBER: _ClassVar[int]
+    SHARES_CONSTANTS_FIELD_NUMBER: _ClassVar[int]
+    FLAGS_FIELD_NUMBER: _ClassVar[int]
+    AIPP_FIELD_NUMBER: _ClassVar[int]
     format: int
     soc: str
     precision: str
@@ -87,4 +107,7 @@ class Package(_message.Message):
     variants: _containers.RepeatedCompositeFieldContainer[Package.Variant]
     segments: _containers.RepeatedCompositeFieldContainer[Package.Segment]
     files: _containers.RepeatedCompositeFieldContainer[_bundle_pb2.WeightFile]
-    def __init__(self, format: _Optional[int] = ..., soc: _Optional[str] = ..., precision: _Optional[str] = ..., opset: _Optional[int] = ..., atc: _Optional[str] = ..., variants: _Optional[_Iterable[_Union[Package.Variant, _Mapping]]] = ..., segments: _Optional[_Iterable[_Union[Package.Segment, _Mapping]]] = ..., files: _Optional[_Iterable[_Union[_bundle_pb2.WeightFile, _Mapping]]] = ...) -> None: ...
+    shares_constants: bool
+    flags: _containers.RepeatedScalarFieldContainer[str]
+    aipp: _aipp_pb2.Aipp
+    def __init__(self, format: _Optional[int] = ..., soc: _Optional[str] = ..., precision: _Optional[str] = ..., opset: _Optional[int] = ..., atc: _Optional[str] = ..., variants: _Optional[_Iterable[_Union[Package.Variant, _Mapping]]] = ..., segments: _Optional[_Iterable[_Union[Package.Segment, _Mapping]]] = ..., files: _Optional[_Iterable[_Union[_bundle_pb2.WeightFile, _Mapping]]] = ..., shares_constants: _Optional[bool] = ..., flags: _Optional[_Iterable[str]] = ..., aipp: _Optional[_Union[_aipp_pb2.Aipp, _Mapping]] = ...) -> None: ...

@@ -131,7 +131,7 @@ class PlanShape(_message.Message):
     def __init__(self, sizes: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class PlanRule(_message.Message):
-    __slots__ = ("loops", "operands", "results", "exchanges", "matrix", "reduction", "features", "strategy_on_result", "is_fallback", "fixed_layout")
+    __slots__ = ("loops", "operands", "results", "exchanges", "matrix", "reduction", "features", "strategy_on_result", "is_fallback", "fixed_layout", "in_float32")
     class Window(_message.Message):
         __slots__ = ("extent", "stride", "before")
         EXTENT_FIELD_NUMBER: _ClassVar[int]
@@ -189,6 +189,7 @@ class PlanRule(_message.Message):
     STRATEGY_ON_RESULT_FIELD_NUMBER: _ClassVar[int]
     IS_FALLBACK_FIELD_NUMBER: _ClassVar[int]
     FIXED_LAYOUT_FIELD_NUMBER: _ClassVar[int]
+    IN_FLOAT32_FIELD_NUMBER: _ClassVar[int]
     loops: _containers.RepeatedCompositeFieldContainer[PlanRule.Loop]
     operands: _containers.RepeatedCompositeFieldContainer[PlanRule.Tensor]
     results: _containers.RepeatedCompositeFieldContainer[PlanRule.Tensor]
@@ -199,7 +200,8 @@ class PlanRule(_message.Message):
     strategy_on_result: bool
     is_fallback: bool
     fixed_layout: int
-    def __init__(self, loops: _Optional[_Iterable[_Union[PlanRule.Loop, _Mapping]]] = ..., operands: _Optional[_Iterable[_Union[PlanRule.Tensor, _Mapping]]] = ..., results: _Optional[_Iterable[_Union[PlanRule.Tensor, _Mapping]]] = ..., exchanges: _Optional[_Iterable[_Union[PlanRule.Exchange, _Mapping]]] = ..., matrix: _Optional[_Iterable[int]] = ..., reduction: _Optional[str] = ..., features: _Optional[_Iterable[int]] = ..., strategy_on_result: _Optional[bool] = ..., is_fallback: _Optional[bool] = ..., fixed_layout: _Optional[int] = ...) -> None: ...
+    in_float32: bool
+    def __init__(self, loops: _Optional[_Iterable[_Union[PlanRule.Loop, _Mapping]]] = ..., operands: _Optional[_Iterable[_Union[PlanRule.Tensor, _Mapping]]] = ..., results: _Optional[_Iterable[_Union[PlanRule.Tensor, _Mapping]]] = ..., exchanges: _Optional[_Iterable[_Union[PlanRule.Exchange, _Mapping]]] = ..., matrix: _Optional[_Iterable[int]] = ..., reduction: _Optional[str] = ..., features: _Optional[_Iterable[int]] = ..., strategy_on_result: _Optional[bool] = ..., is_fallback: _Optional[bool] = ..., fixed_layout: _Optional[int] = ..., in_float32: _Optional[bool] = ...) -> None: ...
 
 class PlanForm(_message.Message):
     __slots__ = ("op", "domain", "opset", "rule", "layout", "layouts", "carried", "captured")
@@ -269,20 +271,22 @@ class PlanValue(_message.Message):
     def __init__(self, name: _Optional[str] = ..., dtype: _Optional[int] = ..., shape: _Optional[int] = ..., is_constant: _Optional[bool] = ..., is_known: _Optional[bool] = ..., from_weights: _Optional[bool] = ..., reasons: _Optional[_Iterable[_Union[PlanReason, _Mapping]]] = ..., pin: _Optional[_Union[PlanValue.Pin, _Mapping]] = ...) -> None: ...
 
 class PlanNode(_message.Message):
-    __slots__ = ("name", "path", "form", "operands", "results", "reasons")
+    __slots__ = ("name", "path", "form", "operands", "results", "reasons", "attributes")
     NAME_FIELD_NUMBER: _ClassVar[int]
     PATH_FIELD_NUMBER: _ClassVar[int]
     FORM_FIELD_NUMBER: _ClassVar[int]
     OPERANDS_FIELD_NUMBER: _ClassVar[int]
     RESULTS_FIELD_NUMBER: _ClassVar[int]
     REASONS_FIELD_NUMBER: _ClassVar[int]
+    ATTRIBUTES_FIELD_NUMBER: _ClassVar[int]
     name: str
     path: str
     form: int
     operands: _containers.RepeatedScalarFieldContainer[int]
     results: _containers.RepeatedScalarFieldContainer[int]
     reasons: _containers.RepeatedCompositeFieldContainer[PlanReason]
-    def __init__(self, name: _Optional[str] = ..., path: _Optional[str] = ..., form: _Optional[int] = ..., operands: _Optional[_Iterable[int]] = ..., results: _Optional[_Iterable[int]] = ..., reasons: _Optional[_Iterable[_Union[PlanReason, _Mapping]]] = ...) -> None: ...
+    attributes: str
+    def __init__(self, name: _Optional[str] = ..., path: _Optional[str] = ..., form: _Optional[int] = ..., operands: _Optional[_Iterable[int]] = ..., results: _Optional[_Iterable[int]] = ..., reasons: _Optional[_Iterable[_Union[PlanReason, _Mapping]]] = ..., attributes: _Optional[str] = ...) -> None: ...
 
 class PlanHeld(_message.Message):
     __slots__ = ("value", "layout", "stage")

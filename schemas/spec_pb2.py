@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18specc/schemas/spec.proto\x12\x05specc\"\xe6\x01\n\x04Spec\x12\x0e\n\x06\x66ormat\x18\x01 \x01(\r\x12\x1d\n\x04mesh\x18\x02 \x03(\x0b\x32\x0f.specc.MeshAxis\x12\x14\n\x07\x64\x65vices\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\x1d\n\x04\x64ims\x18\x04 \x03(\x0b\x32\x0f.specc.BoundDim\x12(\n\x07tensors\x18\x05 \x03(\x0b\x32\x17.specc.TensorAnnotation\x12$\n\x05nodes\x18\x06 \x03(\x0b\x32\x15.specc.NodeAnnotation\x12\x1e\n\x03\x66ix\x18\x07 \x03(\x0b\x32\x11.specc.FixedInputB\n\n\x08_devices\"&\n\x08MeshAxis\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04size\x18\x02 \x01(\r\"&\n\x08\x42oundDim\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04size\x18\x02 \x01(\r\")\n\nFixedInput\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t\"c\n\x10TensorAnnotation\x12\x0f\n\x07pattern\x18\x01 \x01(\t\x12\x1d\n\x06layout\x18\x02 \x01(\x0b\x32\r.specc.Layout\x12\r\n\x05place\x18\x03 \x01(\t\x12\x10\n\x08priority\x18\x04 \x01(\r\"\xa2\x02\n\x0eNodeAnnotation\x12\x0f\n\x07pattern\x18\x01 \x01(\t\x12\x1b\n\x06\x63olumn\x18\x02 \x03(\x0b\x32\x0b.specc.Axis\x12\x18\n\x03row\x18\x03 \x03(\x0b\x32\x0b.specc.Axis\x12!\n\x08strategy\x18\x04 \x01(\x0b\x32\x0f.specc.Strategy\x12%\n\x0cout_strategy\x18\x05 \x01(\x0b\x32\x0f.specc.Strategy\x12\x1e\n\x06inputs\x18\x06 \x01(\x0b\x32\x0e.specc.Layouts\x12\x1f\n\x07outputs\x18\x07 \x01(\x0b\x32\x0e.specc.Layouts\x12\x12\n\x05stage\x18\x08 \x01(\rH\x00\x88\x01\x01\x12\r\n\x05place\x18\t \x01(\t\x12\x10\n\x08priority\x18\n \x01(\rB\x08\n\x06_stage\"J\n\x08Strategy\x12&\n\x08operands\x18\x01 \x03(\x0b\x32\x14.specc.Strategy.Cuts\x1a\x16\n\x04\x43uts\x12\x0e\n\x06pieces\x18\x01 \x03(\x05\")\n\x07Layouts\x12\x1e\n\x07layouts\x18\x01 \x03(\x0b\x32\r.specc.Layout\"(\n\x06Layout\x12\x1e\n\x04\x64ims\x18\x01 \x03(\x0b\x32\x10.specc.Dimension\"9\n\tDimension\x12\x1e\n\x07\x66\x61\x63tors\x18\x01 \x03(\x0b\x32\r.specc.Factor\x12\x0c\n\x04open\x18\x02 \x01(\x08\"P\n\x06\x46\x61\x63tor\x12\x11\n\x04size\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x0f\n\x07symbols\x18\x02 \x03(\t\x12\x19\n\x04\x61xes\x18\x03 \x03(\x0b\x32\x0b.specc.AxisB\x07\n\x05_size\"n\n\x04\x41xis\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\x05major\x18\x02 \x01(\rH\x00\x88\x01\x01\x12\x12\n\x05minor\x18\x03 \x01(\rH\x01\x88\x01\x01\x12\x0e\n\x06stride\x18\x04 \x01(\r\x12\x0c\n\x04size\x18\x05 \x01(\rB\x08\n\x06_majorB\x08\n\x06_minorb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18specc/schemas/spec.proto\x12\x05specc\"\xf9\x01\n\x04Spec\x12\x0e\n\x06\x66ormat\x18\x01 \x01(\r\x12\x1d\n\x04mesh\x18\x02 \x03(\x0b\x32\x0f.specc.MeshAxis\x12\x14\n\x07\x64\x65vices\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\x1d\n\x04\x64ims\x18\x04 \x03(\x0b\x32\x0f.specc.BoundDim\x12(\n\x07tensors\x18\x05 \x03(\x0b\x32\x17.specc.TensorAnnotation\x12$\n\x05nodes\x18\x06 \x03(\x0b\x32\x15.specc.NodeAnnotation\x12\x1e\n\x03\x66ix\x18\x07 \x03(\x0b\x32\x11.specc.FixedInput\x12\x11\n\treduce_in\x18\x08 \x01(\tB\n\n\x08_devices\"&\n\x08MeshAxis\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04size\x18\x02 \x01(\r\"&\n\x08\x42oundDim\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04size\x18\x02 \x01(\r\")\n\nFixedInput\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t\"c\n\x10TensorAnnotation\x12\x0f\n\x07pattern\x18\x01 \x01(\t\x12\x1d\n\x06layout\x18\x02 \x01(\x0b\x32\r.specc.Layout\x12\r\n\x05place\x18\x03 \x01(\t\x12\x10\n\x08priority\x18\x04 \x01(\r\"\xc0\x02\n\x0eNodeAnnotation\x12\x0f\n\x07pattern\x18\x01 \x01(\t\x12\x1b\n\x06\x63olumn\x18\x02 \x03(\x0b\x32\x0b.specc.Axis\x12\x18\n\x03row\x18\x03 \x03(\x0b\x32\x0b.specc.Axis\x12!\n\x08strategy\x18\x04 \x01(\x0b\x32\x0f.specc.Strategy\x12%\n\x0cout_strategy\x18\x05 \x01(\x0b\x32\x0f.specc.Strategy\x12\x1e\n\x06inputs\x18\x06 \x01(\x0b\x32\x0e.specc.Layouts\x12\x1f\n\x07outputs\x18\x07 \x01(\x0b\x32\x0e.specc.Layouts\x12\x12\n\x05stage\x18\x08 \x01(\rH\x00\x88\x01\x01\x12\r\n\x05place\x18\t \x01(\t\x12\x10\n\x08priority\x18\n \x01(\r\x12\x1c\n\x07\x65xperts\x18\x0b \x03(\x0b\x32\x0b.specc.AxisB\x08\n\x06_stage\"J\n\x08Strategy\x12&\n\x08operands\x18\x01 \x03(\x0b\x32\x14.specc.Strategy.Cuts\x1a\x16\n\x04\x43uts\x12\x0e\n\x06pieces\x18\x01 \x03(\x05\")\n\x07Layouts\x12\x1e\n\x07layouts\x18\x01 \x03(\x0b\x32\r.specc.Layout\"(\n\x06Layout\x12\x1e\n\x04\x64ims\x18\x01 \x03(\x0b\x32\x10.specc.Dimension\"9\n\tDimension\x12\x1e\n\x07\x66\x61\x63tors\x18\x01 \x03(\x0b\x32\r.specc.Factor\x12\x0c\n\x04open\x18\x02 \x01(\x08\"P\n\x06\x46\x61\x63tor\x12\x11\n\x04size\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x0f\n\x07symbols\x18\x02 \x03(\t\x12\x19\n\x04\x61xes\x18\x03 \x03(\x0b\x32\x0b.specc.AxisB\x07\n\x05_size\"n\n\x04\x41xis\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\x05major\x18\x02 \x01(\rH\x00\x88\x01\x01\x12\x12\n\x05minor\x18\x03 \x01(\rH\x01\x88\x01\x01\x12\x0e\n\x06stride\x18\x04 \x01(\r\x12\x0c\n\x04size\x18\x05 \x01(\rB\x08\n\x06_majorB\x08\n\x06_minorb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,29 +32,29 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'specc.schemas.spec_pb2', _g
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_SPEC']._serialized_start=36
-  _globals['_SPEC']._serialized_end=266
-  _globals['_MESHAXIS']._serialized_start=268
-  _globals['_MESHAXIS']._serialized_end=306
-  _globals['_BOUNDDIM']._serialized_start=308
-  _globals['_BOUNDDIM']._serialized_end=346
-  _globals['_FIXEDINPUT']._serialized_start=348
-  _globals['_FIXEDINPUT']._serialized_end=389
-  _globals['_TENSORANNOTATION']._serialized_start=391
-  _globals['_TENSORANNOTATION']._serialized_end=490
-  _globals['_NODEANNOTATION']._serialized_start=493
-  _globals['_NODEANNOTATION']._serialized_end=783
-  _globals['_STRATEGY']._serialized_start=785
-  _globals['_STRATEGY']._serialized_end=859
-  _globals['_STRATEGY_CUTS']._serialized_start=837
-  _globals['_STRATEGY_CUTS']._serialized_end=859
-  _globals['_LAYOUTS']._serialized_start=861
-  _globals['_LAYOUTS']._serialized_end=902
-  _globals['_LAYOUT']._serialized_start=904
-  _globals['_LAYOUT']._serialized_end=944
-  _globals['_DIMENSION']._serialized_start=946
-  _globals['_DIMENSION']._serialized_end=1003
-  _globals['_FACTOR']._serialized_start=1005
-  _globals['_FACTOR']._serialized_end=1085
-  _globals['_AXIS']._serialized_start=1087
-  _globals['_AXIS']._serialized_end=1197
+  _globals['_SPEC']._serialized_end=285
+  _globals['_MESHAXIS']._serialized_start=287
+  _globals['_MESHAXIS']._serialized_end=325
+  _globals['_BOUNDDIM']._serialized_start=327
+  _globals['_BOUNDDIM']._serialized_end=365
+  _globals['_FIXEDINPUT']._serialized_start=367
+  _globals['_FIXEDINPUT']._serialized_end=408
+  _globals['_TENSORANNOTATION']._serialized_start=410
+  _globals['_TENSORANNOTATION']._serialized_end=509
+  _globals['_NODEANNOTATION']._serialized_start=512
+  _globals['_NODEANNOTATION']._serialized_end=832
+  _globals['_STRATEGY']._serialized_start=834
+  _globals['_STRATEGY']._serialized_end=908
+  _globals['_STRATEGY_CUTS']._serialized_start=886
+  _globals['_STRATEGY_CUTS']._serialized_end=908
+  _globals['_LAYOUTS']._serialized_start=910
+  _globals['_LAYOUTS']._serialized_end=951
+  _globals['_LAYOUT']._serialized_start=953
+  _globals['_LAYOUT']._serialized_end=993
+  _globals['_DIMENSION']._serialized_start=995
+  _globals['_DIMENSION']._serialized_end=1052
+  _globals['_FACTOR']._serialized_start=1054
+  _globals['_FACTOR']._serialized_end=1134
+  _globals['_AXIS']._serialized_start=1136
+  _globals['_AXIS']._serialized_end=1246
 # @@protoc_insertion_point(module_scope)

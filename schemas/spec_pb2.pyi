@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Spec(_message.Message):
-    __slots__ = ("format", "mesh", "devices", "dims", "tensors", "nodes", "fix")
+    __slots__ = ("format", "mesh", "devices", "dims", "tensors", "nodes", "fix", "reduce_in")
     FORMAT_FIELD_NUMBER: _ClassVar[int]
     MESH_FIELD_NUMBER: _ClassVar[int]
     DEVICES_FIELD_NUMBER: _ClassVar[int]
@@ -15,6 +15,7 @@ class Spec(_message.Message):
     TENSORS_FIELD_NUMBER: _ClassVar[int]
     NODES_FIELD_NUMBER: _ClassVar[int]
     FIX_FIELD_NUMBER: _ClassVar[int]
+    REDUCE_IN_FIELD_NUMBER: _ClassVar[int]
     format: int
     mesh: _containers.RepeatedCompositeFieldContainer[MeshAxis]
     devices: int
@@ -22,7 +23,8 @@ class Spec(_message.Message):
     tensors: _containers.RepeatedCompositeFieldContainer[TensorAnnotation]
     nodes: _containers.RepeatedCompositeFieldContainer[NodeAnnotation]
     fix: _containers.RepeatedCompositeFieldContainer[FixedInput]
-    def __init__(self, format: _Optional[int] = ..., mesh: _Optional[_Iterable[_Union[MeshAxis, _Mapping]]] = ..., devices: _Optional[int] = ..., dims: _Optional[_Iterable[_Union[BoundDim, _Mapping]]] = ..., tensors: _Optional[_Iterable[_Union[TensorAnnotation, _Mapping]]] = ..., nodes: _Optional[_Iterable[_Union[NodeAnnotation, _Mapping]]] = ..., fix: _Optional[_Iterable[_Union[FixedInput, _Mapping]]] = ...) -> None: ...
+    reduce_in: str
+    def __init__(self, format: _Optional[int] = ..., mesh: _Optional[_Iterable[_Union[MeshAxis, _Mapping]]] = ..., devices: _Optional[int] = ..., dims: _Optional[_Iterable[_Union[BoundDim, _Mapping]]] = ..., tensors: _Optional[_Iterable[_Union[TensorAnnotation, _Mapping]]] = ..., nodes: _Optional[_Iterable[_Union[NodeAnnotation, _Mapping]]] = ..., fix: _Optional[_Iterable[_Union[FixedInput, _Mapping]]] = ..., reduce_in: _Optional[str] = ...) -> None: ...
 
 class MeshAxis(_message.Message):
     __slots__ = ("name", "size")
@@ -61,7 +63,7 @@ class TensorAnnotation(_message.Message):
     def __init__(self, pattern: _Optional[str] = ..., layout: _Optional[_Union[Layout, _Mapping]] = ..., place: _Optional[str] = ..., priority: _Optional[int] = ...) -> None: ...
 
 class NodeAnnotation(_message.Message):
-    __slots__ = ("pattern", "column", "row", "strategy", "out_strategy", "inputs", "outputs", "stage", "place", "priority")
+    __slots__ = ("pattern", "column", "row", "strategy", "out_strategy", "inputs", "outputs", "stage", "place", "priority", "experts")
     PATTERN_FIELD_NUMBER: _ClassVar[int]
     COLUMN_FIELD_NUMBER: _ClassVar[int]
     ROW_FIELD_NUMBER: _ClassVar[int]
@@ -72,6 +74,7 @@ class NodeAnnotation(_message.Message):
     STAGE_FIELD_NUMBER: _ClassVar[int]
     PLACE_FIELD_NUMBER: _ClassVar[int]
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
+    EXPERTS_FIELD_NUMBER: _ClassVar[int]
     pattern: str
     column: _containers.RepeatedCompositeFieldContainer[Axis]
     row: _containers.RepeatedCompositeFieldContainer[Axis]
@@ -82,7 +85,8 @@ class NodeAnnotation(_message.Message):
     stage: int
     place: str
     priority: int
-    def __init__(self, pattern: _Optional[str] = ..., column: _Optional[_Iterable[_Union[Axis, _Mapping]]] = ..., row: _Optional[_Iterable[_Union[Axis, _Mapping]]] = ..., strategy: _Optional[_Union[Strategy, _Mapping]] = ..., out_strategy: _Optional[_Union[Strategy, _Mapping]] = ..., inputs: _Optional[_Union[Layouts, _Mapping]] = ..., outputs: _Optional[_Union[Layouts, _Mapping]] = ..., stage: _Optional[int] = ..., place: _Optional[str] = ..., priority: _Optional[int] = ...) -> None: ...
+    experts: _containers.RepeatedCompositeFieldContainer[Axis]
+    def __init__(self, pattern: _Optional[str] = ..., column: _Optional[_Iterable[_Union[Axis, _Mapping]]] = ..., row: _Optional[_Iterable[_Union[Axis, _Mapping]]] = ..., strategy: _Optional[_Union[Strategy, _Mapping]] = ..., out_strategy: _Optional[_Union[Strategy, _Mapping]] = ..., inputs: _Optional[_Union[Layouts, _Mapping]] = ..., outputs: _Optional[_Union[Layouts, _Mapping]] = ..., stage: _Optional[int] = ..., place: _Optional[str] = ..., priority: _Optional[int] = ..., experts: _Optional[_Iterable[_Union[Axis, _Mapping]]] = ...) -> None: ...
 
 class Strategy(_message.Message):
     __slots__ = ("operands",)

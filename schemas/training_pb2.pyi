@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class TrainingStep(_message.Message):
-    __slots__ = ("format", "loss", "optimizer", "parameters", "state")
+    __slots__ = ("format", "loss", "optimizer", "parameters", "state", "statistics", "learning_rate", "number", "share", "first_row", "sums")
     class Carried(_message.Message):
         __slots__ = ("input", "output")
         INPUT_FIELD_NUMBER: _ClassVar[int]
@@ -29,9 +29,21 @@ class TrainingStep(_message.Message):
     OPTIMIZER_FIELD_NUMBER: _ClassVar[int]
     PARAMETERS_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
+    STATISTICS_FIELD_NUMBER: _ClassVar[int]
+    LEARNING_RATE_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    SHARE_FIELD_NUMBER: _ClassVar[int]
+    FIRST_ROW_FIELD_NUMBER: _ClassVar[int]
+    SUMS_FIELD_NUMBER: _ClassVar[int]
     format: int
     loss: str
     optimizer: str
     parameters: _containers.RepeatedCompositeFieldContainer[TrainingStep.Parameter]
     state: _containers.RepeatedCompositeFieldContainer[TrainingStep.Carried]
-    def __init__(self, format: _Optional[int] = ..., loss: _Optional[str] = ..., optimizer: _Optional[str] = ..., parameters: _Optional[_Iterable[_Union[TrainingStep.Parameter, _Mapping]]] = ..., state: _Optional[_Iterable[_Union[TrainingStep.Carried, _Mapping]]] = ...) -> None: ...
+    statistics: _containers.RepeatedCompositeFieldContainer[TrainingStep.Carried]
+    learning_rate: str
+    number: str
+    share: str
+    first_row: str
+    sums: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, format: _Optional[int] = ..., loss: _Optional[str] = ..., optimizer: _Optional[str] = ..., parameters: _Optional[_Iterable[_Union[TrainingStep.Parameter, _Mapping]]] = ..., state: _Optional[_Iterable[_Union[TrainingStep.Carried, _Mapping]]] = ..., statistics: _Optional[_Iterable[_Union[TrainingStep.Carried, _Mapping]]] = ..., learning_rate: _Optional[str] = ..., number: _Optional[str] = ..., share: _Optional[str] = ..., first_row: _Optional[str] = ..., sums: _Optional[_Iterable[str]] = ...) -> None: ...

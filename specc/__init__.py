@@ -11,20 +11,21 @@ if TYPE_CHECKING:
     from specc.api.convert import convert
     from specc.api.explain import explain
     from specc.api.export import export
+    from specc.api.generator import Generator
     from specc.api.inspect import inspect
     from specc.api.session import Session
     from specc.api.trainer import Trainer
     from specc.api.training import training_step
     from specc.api.verify import verify
-    from specc.autodiff.optimizers import SGD, AdamW, Momentum
     from specc.trace.arguments import mutable
-    from specc.trace.grad import grad, value_and_grad
+    from specc.trace.grad import grad, stop_gradient, value_and_grad
     from specc.trace.host import host_call
     from specc.trace.jit import jit
     from specc.trace.ops import ops
     from specc.trace.parameter import Parameter
     from specc.trace.per_rank import per_rank
-    from specc.trace.sharding import constrain, shard
+    from specc.trace.sharding import constrain, shard, stage
+    from specc.train.optimizers import SGD, AdamW, Momentum
 
 # Imported on first use, so that the command starts quickly.
 _HOMES: dict[str, str] = {
@@ -36,12 +37,15 @@ _HOMES: dict[str, str] = {
     "export": "specc.api.export",
     "inspect": "specc.api.inspect",
     "Session": "specc.api.session",
+    "Generator": "specc.api.generator",
     "training_step": "specc.api.training",
     "Trainer": "specc.api.trainer",
-    **dict.fromkeys(["SGD", "Momentum", "AdamW"], "specc.autodiff.optimizers"),
+    **dict.fromkeys(["SGD", "Momentum", "AdamW"], "specc.train.optimizers"),
     "Parameter": "specc.trace.parameter",
     "constrain": "specc.trace.sharding",
     "shard": "specc.trace.sharding",
+    "stage": "specc.trace.sharding",
+    "stop_gradient": "specc.trace.grad",
     "grad": "specc.trace.grad",
     "value_and_grad": "specc.trace.grad",
     "host_call": "specc.trace.host",
@@ -54,6 +58,7 @@ _HOMES: dict[str, str] = {
 __all__ = [
     "SGD",
     "AdamW",
+    "Generator",
     "Momentum",
     "OutsideError",
     "Parameter",
@@ -76,6 +81,8 @@ __all__ = [
     "ops",
     "per_rank",
     "shard",
+    "stage",
+    "stop_gradient",
     "training_step",
     "value_and_grad",
     "verify",

@@ -1,9 +1,13 @@
 """What specc raises. Each class stands for one exit status of the command."""
 
 import difflib
+import traceback
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
+
+INTERRUPTED = 130  # the exit status after Ctrl-C
 
 
 class SpeccError(Exception):
@@ -38,6 +42,12 @@ class OutsideError(SpeccError):
     """Something outside specc is missing or failed."""
 
     exit_status = 3
+
+
+class InternalError(SpeccError):
+    """specc itself is at fault."""
+
+    exit_status = 70  # EX_SOFTWARE
 
 
 class SeveralError(SpeccError):
@@ -84,9 +94,43 @@ class Faults:
             raise found[0] if len(found) == 1 else SeveralError(found)
 
 
+class working_on:  # noqa: N801 - read as `with working_on(node):`, which must be cheap
+    """Notes on any error of specc's own making what it was working on."""
+
+    def __init__(self, subject: object) -> None:
+        self.subject = subject
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if isinstance(error, Exception) and not isinstance(error, SpeccError) and not hasattr(error, "__notes__"):
+            error.add_note(f"it was working on {self.subject!r}")
+
+
+def internal_error(error: Exception) -> InternalError:
+    """For an exception that no check raised on purpose."""
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if "specc" in Path(frame.filename).parts]
+    where = [
+        f"in {Path(frame.filename).parent.name}/{Path(frame.filename).name}:{frame.lineno}" for frame in frames[-1:]
+    ]
+    return InternalError(
+        f"internal error: {type(error).__name__}: {str(error)[:300]}",
+        *getattr(error, "__notes__", ()),
+        *where,
+        "this is a fault in specc, and not in your files; any earlier output is as it was",
+        "please report it to specc's maintainers, with these lines, your command, `specc --version` and the model",
+    )
+
+
 def printable(text: str) -> str:
     """With escapes for whatever is invisible or could steer a terminal."""
     return text if text.isprintable() else "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def some(things: Sequence[object]) -> str:
+    """The first, and how many more there are."""
+    return repr(things[0]) + (f" and {len(things) - 1} more" if things[1:] else "")
 
 
 def nearest(name: str, candidates: Iterable[str]) -> str:

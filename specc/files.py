@@ -1,10 +1,12 @@
 """Writing files and folders whole or not at all, and keeping paths inside their folder."""
 
 import ctypes
+import errno
 import fcntl
 import os
 import shutil
 import stat
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -24,6 +26,8 @@ def real_path(path: PathLike) -> Path:
 
 def inside(folder: Path, relative: str) -> Path:
     """The file that a model or manifest names, which must not lead out of `folder`."""
+    if not relative.isascii() and sys.getfilesystemencoding() == "ascii":
+        raise OutsideError(f"this locale cannot name the file {relative!a}", "set PYTHONUTF8=1", place=str(folder))
     if "\0" in relative or not real_path(folder / relative).is_relative_to(real_path(folder)):
         raise SpeccError(f"the path {relative!r} leads outside its folder", place=str(folder))
     if fault := _unusable(folder / relative):
@@ -39,7 +43,9 @@ def whole_file(path: PathLike) -> Iterator[Path]:
         raise SpeccError("this is a folder, but a file is to be written here", place=str(path))
     with _workspace(target) as workspace:
         yield workspace / target.name
+        _flush(workspace / target.name)
         (workspace / target.name).replace(target)
+        _flush(target.parent)
 
 
 @contextmanager
@@ -58,11 +64,25 @@ def whole_folder(path: PathLike, kind: str, is_kind: Callable[[Path], bool]) -> 
     with _workspace(target) as workspace:
         (workspace / "new").mkdir()
         yield workspace / "new"
-        if target.exists():
-            if _exchange(workspace / "new", target):
-                return
-            target.rename(workspace / "old")
-        (workspace / "new").rename(target)
+        for written in [*(workspace / "new").rglob("*"), workspace / "new"]:
+            _flush(written)
+        if not (target.exists() and _exchange(workspace / "new", target)):
+            if target.exists():
+                target.rename(workspace / "old")
+            (workspace / "new").rename(target)
+        _flush(target.parent)
+
+
+def _flush(path: Path) -> None:
+    """Otherwise a power failure could keep the rename and lose the data."""
+    handle = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(handle)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # some file systems cannot flush a folder
+            raise
+    finally:
+        os.close(handle)
 
 
 def _unusable(path: Path) -> str:

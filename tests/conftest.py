@@ -10,6 +10,23 @@ settings.register_profile("explore", settings.get_profile("seeded"), derandomize
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return _failed_in_ci((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _failed_in_ci((yield))
+
+
+def _failed_in_ci(report):
+    """`.ci/run` installs all that the tests need, so there a skip would hide a broken setup."""
+    if report.skipped and os.environ.get("CI") == "true" and not hasattr(report, "wasxfail"):
+        report.outcome, report.longrepr = "failed", f"a test may not be skipped in CI: {report.longrepr[-1]}"
+    return report
+
+
 @pytest.fixture(scope="session")
 def minilm():
     """Xenova/all-MiniLM-L6-v2 from Hugging Face."""

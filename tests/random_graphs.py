@@ -1,14 +1,21 @@
 """Hypothesis strategies for small graphs, meshes and layouts."""
 
+import copy
 import math
+import re
+from typing import NamedTuple
 
 import numpy as np
 import onnx
+import onnxruntime
+from hypothesis import assume
 from hypothesis import strategies as st
-from onnx import TensorProto, helper, numpy_helper
+from onnx import helper, numpy_helper
 
-from specc.model.emit import Emitter
-from tests.sharding import values
+from specc.ir.builder import Builder
+from specc.ir.constant import onnx_type
+from specc.ir.source.walk import all_nodes
+from tests.sharding import feeds_for, values
 
 MESHES = [
     {"a": 2},
@@ -46,14 +53,47 @@ def _entries(draw, axes, length):
     return {"factors": [[outer, axes[:first] or None], [None, axes[first:] or None]]}
 
 
+def source_outputs(model, feeds):
+    """By onnxruntime, or `None` where it does not take the model or these inputs."""
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    try:
+        return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, feeds)
+    except Exception:
+        return None
+
+
 class _Builder:
-    def __init__(self, draw, opset):
-        self.draw, self.emit, self.shapes, self.inputs = draw, Emitter({"": opset}), {}, {}
+    """Each step adds an operator. onnxruntime tells the shape of its result, so that specc has no say in it."""
+
+    def __init__(self, draw, opset, dtype):
+        self.draw, self.dtype, self.emit, self.shapes, self.inputs = draw, dtype, Builder({"": opset}), {}, {}
+
+    def model(self, outputs):
+        graph = helper.make_graph(self.emit.proto.node, "drawn", [], [], self.emit.proto.initializer)
+        for name, array in self.inputs.items():
+            graph.input.append(helper.make_tensor_value_info(name, onnx_type(array.dtype), array.shape))
+        for name in outputs:
+            shape = [None] * len(self.shapes[name]) if name in self.shapes else None
+            graph.output.append(helper.make_tensor_value_info(name, onnx_type(np.dtype(self.dtype)), shape))
+        return helper.make_model(graph, opset_imports=[helper.make_opsetid("", self.emit.opset)], ir_version=10)
+
+    def add(self, step, x):
+        """The step's result, or `None` if onnxruntime refuses it."""
+        shape, count = self.shapes[x], len(self.emit.proto.node)
+        result = getattr(self, step)(x, shape, self.draw(st.integers(0, len(shape) - 1)))
+        found = source_outputs(self.model([result]), self.inputs)
+        if not found or not found[0].ndim or found[0].size > 20_000:
+            del self.emit.proto.node[count:]
+            return None
+        self.shapes[result] = found[0].shape
+        return result
 
     def leaf(self, shape):
-        name, array = self.emit.fresh("leaf"), values(shape, seed=len(self.shapes))
+        name, array = self.emit.fresh("leaf"), np.asarray(values(shape, self.dtype, seed=len(self.shapes)))
         if self.inputs and self.draw(st.booleans()):
-            self.emit.graph.initializer.append(numpy_helper.from_array(array, name))
+            self.emit.proto.initializer.append(numpy_helper.from_array(array, name))
         else:
             self.inputs[name] = array
         self.shapes[name] = tuple(shape)
@@ -67,129 +107,208 @@ class _Builder:
     def pick(self, *options):
         return self.draw(st.sampled_from(options))
 
-    def unary(self, x, shape, _):
-        return self.emit.op(self.pick("Neg", "Relu", "Tanh", "Abs", "Identity"), x), shape
+    def unary(self, x, *_):
+        return self.emit.op(self.pick("Neg", "Relu", "Tanh", "Abs", "Identity"), x)
 
     def binary(self, x, shape, axis):
-        other = self.pick(shape, shape, shape[axis:], (*shape[:axis], 1, *shape[axis + 1 :]), ())
+        other = self.pick(shape, shape, shape[axis:], _replaced(shape, axis, 1), ())
         operands = self.draw(st.permutations([x, self.like(other)]))
-        return self.emit.op(self.pick("Add", "Add", "Sub", "Mul", "Max"), *operands), shape
+        return self.emit.op(self.pick("Add", "Add", "Sub", "Mul", "Max"), *operands)
 
     def matmul(self, x, shape, _):
         width = self.draw(LENGTHS)
-        if len(shape) == 2 and self.draw(st.booleans()):
-            return self.emit.op("Gemm", x, self.like((width, shape[1])), self.like((width,)), transB=1), (
-                shape[0],
-                width,
-            )
-        return self.emit.op("MatMul", x, self.like((shape[-1], width))), (*shape[:-1], width)
+        if len(shape) == 2 and shape[1] and self.draw(st.booleans()):
+            return self.emit.op("Gemm", x, self.like((width, shape[1])), self.like((width,)), transB=1)
+        return self.emit.op("MatMul", x, self.like((shape[-1], width)))
 
     def transpose(self, x, shape, _):
-        order = self.draw(st.permutations(range(len(shape))))
-        return self.emit.op("Transpose", x, perm=order), tuple(shape[dim] for dim in order)
+        return self.emit.op("Transpose", x, perm=self.draw(st.permutations(range(len(shape)))))
 
-    def reshape(self, x, shape, _):
-        target, rest = [], math.prod(shape)
+    def reshape(self, x, shape, axis):
+        kept = self.pick(0, 0, axis)
+        target, rest = [0] * kept, math.prod(shape[kept:])
         for _ in range(self.draw(st.integers(0, 2))):
-            target.append(self.pick(*(n for n in range(1, min(rest, 24) + 1) if rest % n == 0)))
+            target.append(self.pick(*(n for n in range(1, 25) if rest % n == 0)))
             rest //= target[-1]
-        return self.emit.op("Reshape", x, shape=[*target, -1]), (*target, rest)
+        return self.emit.op("Reshape", x, shape=self.pick([*target, -1], [*target[:kept], -1, *target[kept:]]))
+
+    def flatten(self, x, _, axis):
+        return self.emit.op("Flatten", x, axis=axis)
 
     def reduce(self, x, shape, axis):
-        op = self.pick("ReduceSum", "ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceL2", "ReduceLogSumExp")
-        keep = len(shape) == 1 or self.draw(st.booleans())
-        return self.emit.op(op, x, axes=[axis], keepdims=int(keep)), (*shape[:axis], *[1] * keep, *shape[axis + 1 :])
+        ops = ["ReduceSum", "ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceL2", "ReduceLogSumExp"]
+        return self.emit.op(self.pick(*ops), x, axes=[axis], keepdims=self.pick(0, 1))
 
-    def softmax(self, x, shape, axis):
-        return self.emit.op(self.pick("Softmax", "LogSoftmax"), x, axis=axis), shape
+    def softmax(self, x, _, axis):
+        return self.emit.op(self.pick("Softmax", "LogSoftmax"), x, axis=axis)
 
-    def cumsum(self, x, shape, axis):
-        return self.emit.op("CumSum", x, axis=axis, reverse=self.pick(0, 1), exclusive=self.pick(0, 1)), shape
+    def cumsum(self, x, _, axis):
+        return self.emit.op("CumSum", x, axis=axis, reverse=self.pick(0, 1), exclusive=self.pick(0, 1))
+
+    def triangle(self, x, *_):
+        return self.emit.op("Trilu", x, upper=self.pick(0, 1))
 
     def concat(self, x, shape, axis):
-        other = _replaced(shape, axis, self.pick(shape[axis], self.draw(LENGTHS)))
-        return self.emit.op("Concat", x, self.like(other), axis=axis), _replaced(shape, axis, shape[axis] + other[axis])
+        other = _replaced(shape, axis, self.pick(shape[axis], self.draw(LENGTHS), 0))
+        return self.emit.op("Concat", x, self.like(other), axis=axis)
 
     def slice(self, x, shape, axis):
-        start = self.draw(st.integers(0, shape[axis] - 1))
-        stop = self.draw(st.integers(start + 1, shape[axis]))
-        step = self.pick(1, 1, 2, 3)
-        sliced = self.emit.op("Slice", x, starts=[start], ends=[stop], axes=[axis], steps=[step])
-        return sliced, _replaced(shape, axis, len(range(start, stop, step)))
+        ends = st.integers(-shape[axis] - 1, shape[axis] + 1) | st.sampled_from([2**63 - 1, -(2**63), 10**9])
+        start, stop = sorted([self.draw(ends), self.draw(ends)], key=lambda end: end + shape[axis] * (end < 0))
+        step = self.pick(1, 1, 1, 2, 3, -1, -2)
+        start, stop = (stop, start) if step < 0 and self.pick(0, 1, 1) else (start, stop)
+        return self.emit.op("Slice", x, starts=[start], ends=[stop], axes=[axis], steps=[step])
 
     def pad(self, x, shape, axis):
-        ends = self.pick(0, 1, 2), self.pick(0, 1, 3)
+        ends = self.pick(0, 1, 2), self.pick(0, 1, 3, -1)
         pads = [ends[end] * (dim == axis) for end in (0, 1) for dim in range(len(shape))]
-        return self.emit.op("Pad", x, pads=pads), _replaced(shape, axis, shape[axis] + sum(ends))
+        return self.emit.op("Pad", x, pads=pads, mode=self.pick("constant", "constant", "edge", "reflect"))
 
     def gather(self, x, shape, axis):
-        indices = self.draw(st.lists(st.integers(-shape[axis], shape[axis] - 1), min_size=1, max_size=6))
-        return self.emit.op("Gather", x, self.emit.sizes(indices), axis=axis), _replaced(shape, axis, len(indices))
+        indices = self.draw(st.lists(st.integers(-shape[axis], max(shape[axis] - 1, 0)), min_size=1, max_size=6))
+        return self.emit.op("Gather", x, self.emit.sizes(indices), axis=axis)
 
     def expand(self, x, shape, _):
         target = (self.pick(2, 3, 4), *shape) if len(shape) < 3 else tuple(4 if n == 1 else n for n in shape)
-        return self.emit.op("Expand", x, shape=target), target
+        return self.emit.op("Expand", x, shape=target)
 
-    def convolve(self, x, shape, _):
-        if len(shape) != 3:
-            return self.unary(x, shape, 0)
-        kernel, stride, channels = self.pick(*range(1, min(shape[2], 4) + 1)), self.pick(1, 1, 2, 3), self.draw(LENGTHS)
-        pads = [self.pick(*range(kernel)) for _ in range(2)]
-        length = (shape[2] + sum(pads) - kernel) // stride + 1
-        if (op := self.pick("Conv", "Conv", "MaxPool", "AveragePool")) != "Conv":
-            return self.emit.op(op, x, kernel_shape=[kernel], strides=[stride], pads=pads), (*shape[:2], length)
-        weights = self.leaf((channels, shape[1], kernel)), self.leaf((channels,))
-        return self.emit.op(op, x, *weights, strides=[stride], pads=pads), (shape[0], channels, length)
+    def measure(self, x, shape, axis):
+        """A length as a number, or a count along it."""
+        length = self.emit.op("Gather", self.emit.op("Shape", x), self.emit.scalar(axis))
+        if axis == len(shape) - 1 and self.draw(st.booleans()):
+            length = self.emit.op("Range", self.emit.scalar(0), length, self.emit.scalar(1))
+        return self.emit.op("Add", x, self.emit.op("Cast", length, to=onnx_type(np.dtype(self.dtype))))
+
+    def window(self, x, shape, _):
+        if len(shape) not in (3, 4) or 0 in shape[1:]:
+            return self.unary(x)
+
+        def each(*options):
+            return [self.pick(*options) for _ in shape[2:]]
+
+        op, kernel = self.pick("Conv", "Conv", "ConvTranspose", "MaxPool", "AveragePool"), each(1, 2, 3, 4)
+        options = {"kernel_shape": kernel, "strides": each(1, 1, 2, 3)}
+        if padding := self.pick(None, None, None, "SAME_UPPER", "SAME_LOWER", "VALID"):
+            options["auto_pad"] = padding
+        else:
+            options["pads"] = [self.pick(*range(size)) for size in kernel * 2]
+        if op != "AveragePool" or self.emit.opset >= 19:
+            options["dilations"] = each(1, 1, 1, 2)
+        if op.endswith("Pool"):
+            counted = {"count_include_pad": self.pick(0, 1)} if op == "AveragePool" else {}
+            return self.emit.op(op, x, ceil_mode=self.pick(0, 1), **options, **counted)
+        channels = self.draw(LENGTHS)
+        sides = (channels, shape[1]) if op == "Conv" else (shape[1], channels)
+        return self.emit.op(op, x, self.leaf((*sides, *kernel)), self.leaf((channels,)), **options)
+
+    def resize(self, x, shape, _):
+        if len(shape) < 3 or 0 in shape:
+            return self.unary(x)
+        scales = np.float32([1, 1, *(self.pick(1, 2, 2, 0.5, 0.9, 0.6, 1.5, 3) for _ in shape[2:])])
+        none = np.float32([]) if self.emit.opset < 13 else None
+        target = {"scales": scales}
+        if not self.pick(0, 1, 1):
+            target = {"scales": none, "sizes": [*shape[:2], *(self.draw(LENGTHS) for _ in shape[2:])]}
+        coordinates = self.pick("half_pixel", "asymmetric", "align_corners")
+        mode = self.pick("nearest", "linear")
+        return self.emit.op("Resize", x, roi=none, mode=mode, coordinate_transformation_mode=coordinates, **target)
+
+    def branch(self, x, shape, axis):
+        """Both branches declare the operand's shape, which is stale in one that changes it."""
+        condition, sides = self.emit.fresh("condition"), {}
+        self.inputs[condition] = np.array(self.draw(st.booleans()))
+        for side in ("then_branch", "else_branch"):
+            name, op = self.emit.fresh(side), self.pick("Neg", "Relu", "Concat")
+            node = (
+                helper.make_node(op, [x, x], [name], axis=axis) if op == "Concat" else helper.make_node(op, [x], [name])
+            )
+            declared = helper.make_tensor_value_info(name, onnx_type(np.dtype(self.dtype)), shape)
+            sides[side] = helper.make_graph([node], name, [], [declared])
+        return self.emit.op("If", condition, **sides)
 
 
 def _replaced(shape, axis, length):
     return (*shape[:axis], length, *shape[axis + 1 :])
 
 
-_STEPS = """unary binary binary matmul matmul transpose reshape reshape reduce reduce softmax cumsum concat slice pad
-gather expand convolve convolve"""
+_STEPS = """unary binary binary matmul matmul transpose reshape reshape flatten reduce reduce softmax cumsum triangle
+concat slice slice pad gather expand measure window window window resize resize"""
+
+
+class Drawn(NamedTuple):
+    model: onnx.ModelProto
+    feeds: dict
+    spec: dict
+
+    def _repr_pretty_(self, printer, _):
+        """How Hypothesis shows a failing example. Float weights are left out."""
+        text = re.sub(r"(float\d*\[[\d,]*\] \"?leaf\w*\"?) =\s+\{.*?\}", r"\1", onnx.printer.to_text(self.model))
+        printer.text(f"{text}\n{self.spec}")
 
 
 @st.composite
-def annotated_graphs(draw):
+def annotated_graphs(draw, meshes=MESHES, branches=True):
     """A model, its inputs, and a spec that pins some of its tensors."""
-    opset = draw(st.sampled_from([11, 13, 18, 21]))
-    builder = _Builder(draw, opset)
-    made = [builder.leaf(draw(st.lists(LENGTHS, min_size=1, max_size=3)))]
-    for step in draw(st.lists(st.sampled_from(_STEPS.split()), min_size=1, max_size=6)):
-        x = draw(st.sampled_from([made[-1], made[-1], *made]))
-        shape = builder.shapes[x]
-        result, builder.shapes[result] = getattr(builder, step)(x, shape, draw(st.integers(0, len(shape) - 1)))
-        made.append(result)
+    dtype = draw(st.sampled_from([np.float32] * 4 + [np.float16]))
+    builder = _Builder(draw, draw(st.sampled_from([11, 13, 18, 21, 22])), dtype)
+    shape = draw(st.lists(LENGTHS, min_size=(rank := draw(st.sampled_from([1, 2, 2, 3, 3, 4]))), max_size=rank))
+    if draw(st.integers(0, 15)) == 15:
+        shape[draw(st.integers(0, rank - 1))] = 0
+    made = [builder.leaf(shape)]
+    for step in draw(st.lists(st.sampled_from(_STEPS.split() + ["branch"] * branches), min_size=1, max_size=6)):
+        made += filter(None, [builder.add(step, draw(st.sampled_from([made[-1], made[-1], *made])))])
+    assume(len(made) > 1)
 
-    graph, read = builder.emit.graph, {name for node in builder.emit.graph.node for name in node.input}
-    graph.name = "drawn"
-    for declared, names in ((graph.input, builder.inputs), (graph.output, [name for name in made if name not in read])):
-        declared.extend(helper.make_tensor_value_info(name, TensorProto.FLOAT, builder.shapes[name]) for name in names)
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=10)
-    onnx.checker.check_model(model, full_check=True)
-
-    mesh = draw(st.sampled_from(MESHES))
-    pinned = {made[0], *draw(st.lists(st.sampled_from(list(builder.shapes)), max_size=3))}
+    read = {name for node in all_nodes(builder.emit.proto.node) for name in node.input}
+    model, mesh = builder.model([name for name in made[1:] if name not in read]), draw(st.sampled_from(meshes))
+    pinned = {made[0], *draw(st.lists(st.sampled_from([name for name in builder.shapes if name in read]), max_size=3))}
+    pinned |= set(draw(st.lists(st.sampled_from(made), max_size=1)))
     tensors = {name: draw(layouts(mesh, builder.shapes[name])) for name in sorted(pinned)}
-    return model, {name: np.asarray(feed) for name, feed in builder.inputs.items()}, {"mesh": mesh, "tensors": tensors}
+    return Drawn(model, builder.inputs, {"mesh": mesh, "tensors": tensors})
 
 
 @st.composite
 def with_stages(draw, drawn):
     """The same with a pipeline axis, and the nodes dealt out in order."""
     model, feeds, spec = draw(drawn)
-    stages = sorted(draw(st.integers(0, 2)) for _ in model.graph.node)
-    nodes = {f"{node.op_type}_{index}": {"stage": stages[index]} for index, node in enumerate(model.graph.node)}
-    return model, feeds, spec | {"mesh": {"pp": 3} | spec["mesh"], "nodes": nodes}
+    names = [f"{node.op_type}_{index}" for index, node in enumerate(model.graph.node)]
+    stages = sorted(draw(st.integers(0, 2)) for _ in names)
+    nodes = {name: {"stage": stage} for name, stage in zip(names, stages, strict=True)}
+    return Drawn(model, feeds, spec | {"mesh": {"pp": 3} | spec["mesh"], "nodes": nodes})
 
 
 @st.composite
 def with_symbols(draw, drawn):
-    """The same with some input dimensions symbolic, and only inputs pinned. Like lengths get like names."""
+    """The same with some input dimensions symbolic. Like lengths get like names, and the first is among them."""
     model, feeds, spec = draw(drawn)
-    chosen = draw(st.sets(st.sampled_from([4, 6, 8, 12]), min_size=1))
+    chosen = {next(iter(feeds.values())).shape[0], *draw(st.sets(st.sampled_from([0, 4, 5, 6, 8, 12])))}
     for dim in (dim for info in model.graph.input for dim in info.type.tensor_type.shape.dim):
         if dim.dim_value in chosen:
             dim.dim_param = f"n{dim.dim_value}"
-    return model, feeds, spec | {"tensors": {name: spec["tensors"][name] for name in feeds.keys() & spec["tensors"]}}
+    return Drawn(model, feeds, spec)
+
+
+def is_defined(model, feeds):
+    """onnxruntime's Concat takes an empty operand of lengths that ONNX forbids, and leaves its part unwritten.
+
+    And its Resize makes NaN of an infinity's neighbours, even along a dimension that it leaves as it is.
+    """
+    probe, joins = copy.deepcopy(model), [node for node in model.graph.node if node.op_type == "Concat"]
+    images = [node.input[0] for node in model.graph.node if node.op_type == "Resize"]
+    joined = (name for node in joins for name in (*node.input, *node.output))
+    names = list({*joined, *images, *(info.name for info in model.graph.output)})
+    del probe.graph.output[:]
+    probe.graph.output.extend(helper.make_empty_tensor_value_info(name) for name in names)
+    found = dict(zip(names, source_outputs(probe, feeds) or (), strict=False))
+
+    def fits(node, name):
+        axis, shape, joined = node.attribute[0].i, found[name].shape, found[node.output[0]].shape
+        return shape[axis] == 0 or np.array_equal(np.delete(shape, axis), np.delete(joined, axis))
+
+    is_finite = bool(found) and all(np.isfinite(found[name]).all() for name in images)
+    return is_finite and all(fits(node, name) for node in joins for name in node.input)
+
+
+def feeds_at(drawn, lengths):
+    """Inputs for other lengths of the symbolic dimensions."""
+    return feeds_for(drawn.model, lengths, **{name: feed for name, feed in drawn.feeds.items() if feed.dtype == bool})

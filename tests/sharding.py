@@ -10,7 +10,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 import specc
-from specc.model.source import open_model
+from specc.ir.source.model import open_model
 
 
 class Sharded(NamedTuple):

@@ -1,12 +1,10 @@
 """Real exports, with only a flag. Opt in with `SPECC_MODELS=folder scripts/test -m opt_in`."""
 
-import subprocess
-import sys
-from pathlib import Path
-
 import numpy as np
 import pytest
 
+import specc
+from tests.decoders import assert_greedy
 from tests.sharding import shard
 
 pytestmark = [pytest.mark.opt_in, pytest.mark.filterwarnings("ignore:.*would divide them")]
@@ -53,9 +51,8 @@ def test_only_the_hidden_state_crosses_a_cut(exported_models, name, pp):
     ] * (pp - 1)
 
 
-def test_greedy_decoding(exported_models):
-    example = Path(__file__).parent.parent / "examples" / "greedy_decoding.py"
-    done = subprocess.run(
-        [sys.executable, example, exported_models / "llama_dynamo.onnx"], capture_output=True, text=True
-    )
-    assert done.stdout.splitlines()[-1] == "they equal the unsharded model's"
+@pytest.mark.parametrize("exporter", EXPORTERS)
+def test_a_real_decoder_generates_the_unsharded_model_s_tokens(exported_models, exporter, tmp_path):
+    source, prompts = exported_models / f"llama_{exporter}.onnx", [[504, 3575, 282, 4649, 314], [504, 1789]]
+    with specc.Generator(specc.compile(source, tmp_path / "bundle", tp=3)) as generator:
+        assert_greedy(source, prompts, generator.generate(prompts, max_new_tokens=20).tokens)

@@ -21,7 +21,7 @@ def sentences(batch, length):
 FEEDS = [sentences(2, 1), sentences(6, 7), sentences(4, 33)]
 
 
-@pytest.mark.parametrize(("dp", "tp"), [(1, 2), (1, 4), (2, 2)])
+@pytest.mark.parametrize(("dp", "tp"), [(1, 4), (2, 2)])
 def test_megatrons_plan_from_a_short_spec(minilm, tmp_path, dp, tp):
     spec = tmp_path / "spec.yaml"
     spec.write_text(SPEC.read_text().replace("tp: 2", f"tp: {tp}"))

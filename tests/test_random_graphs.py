@@ -1,39 +1,130 @@
+"""Random graphs under random annotations. Each gives the source's result, or is refused for one of a few reasons."""
+
+import re
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
 import pytest
-from hypothesis import assume, given, settings
+from hypothesis import event, given, reject, settings
+from hypothesis import strategies as st
 
 import specc
-from tests.random_graphs import annotated_graphs, with_stages, with_symbols
-from tests.sharding import shard
+from specc.verification.equal import default_tolerance, gap
+from tests.ascend.rules_of_atc import violations
+from tests.random_graphs import (
+    MESHES,
+    annotated_graphs,
+    feeds_at,
+    is_defined,
+    source_outputs,
+    with_stages,
+    with_symbols,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::specc.SpeccWarning")
+
+# What only running tells cannot be annotated as the drawn layouts do, and some chips lack a collective.
+UNKNOWN_LENGTH = "cannot be cut evenly|two symbolic factors|x the rest"
+NO_COLLECTIVE = "but the target has"
 
 
 def examples(count):
     return settings(max_examples=count * settings.default.max_examples // 100)
 
 
-@examples(300)
+@contextmanager
+def may_refuse(reasons):
+    """A refused example does not count among those that are drawn."""
+    try:
+        yield
+    except specc.SpeccError as error:
+        if not all(re.search(reasons, str(fault)) for fault in error.faults):
+            raise
+        event(f"refused: {re.search(reasons, str(error))[0]}")
+        reject()
+
+
+@contextmanager
+def compiled(drawn, reasons=UNKNOWN_LENGTH, **options):
+    with tempfile.TemporaryDirectory() as folder:
+        with may_refuse(reasons):
+            bundle = specc.compile(drawn.model, Path(folder, "bundle"), **{"spec": drawn.spec} | options)
+        yield bundle
+
+
+def assert_whole_outputs(bundle, drawn, feeds, microbatches=1):
+    """What `run` joins, padding removed, is what `verify` found on the ranks."""
+    proof = specc.verify(bundle, drawn.model, feeds, microbatches=microbatches)
+    results = specc.Session(bundle, optimize=False, threads=1).run(None, feeds, microbatches=microbatches)
+    for got, want in zip(results, source_outputs(drawn.model, feeds), strict=True):
+        assert got.shape == want.shape
+        assert proof.unproved or not gap(got, want, default_tolerance(drawn.model)).cause
+
+
+def symbols_of(drawn):
+    names = {dim.dim_param for info in drawn.model.graph.input for dim in info.type.tensor_type.shape.dim}
+    return {name: int(name.removeprefix("n")) for name in sorted(names - {""})}
+
+
+@examples(250)
 @given(annotated_graphs())
-def test_any_layouts_give_the_unsharded_result(drawn):
-    model, feeds, spec = drawn
-    assert shard(model, feeds, spec=spec).ranks
+def test_any_layouts(drawn):
+    with compiled(drawn) as bundle:
+        assert specc.verify(bundle, drawn.model, drawn.feeds).outputs
+
+
+@examples(70)
+@given(with_stages(annotated_graphs()))
+def test_any_stages(drawn):
+    with compiled(drawn) as bundle:
+        assert specc.verify(bundle, drawn.model, drawn.feeds).outputs
+
+
+@examples(130)
+@given(with_symbols(annotated_graphs() | with_stages(annotated_graphs(MESHES[:2]))), st.data())
+def test_any_lengths_of_symbolic_dimensions(drawn, data):
+    with compiled(drawn) as bundle:
+        own = symbols_of(drawn)
+        other = {
+            name: data.draw(st.sampled_from([length, 2 * length, length + 1, 1, 0])) for name, length in own.items()
+        }
+        meeting = ({n: v + -v % bundle.plan.requires.get(n, 1) for n, v in lengths.items()} for lengths in (own, other))
+        runnable = [feeds for lengths in meeting if is_defined(drawn.model, feeds := feeds_at(drawn, lengths))]
+        if not runnable:
+            reject()
+        for feeds in runnable:
+            assert_whole_outputs(bundle, drawn, feeds)
+
+
+@examples(80)
+@given(with_symbols(annotated_graphs(branches=False)), st.integers(1, 3), st.integers(1, 3), st.integers(3, 9))
+def test_any_batch_padded_or_in_microbatches(drawn, dp, microbatches, rows):
+    batch = drawn.model.graph.input[0].type.tensor_type.shape.dim[0].dim_param
+    feeds = feeds_at(drawn, symbols_of(drawn) | {batch: rows})
+    if not is_defined(drawn.model, feeds):
+        reject()
+    with compiled(drawn, spec=None, dp=dp) as bundle:
+        with may_refuse("cannot run in microbatches|too few for|cannot pad it"):
+            specc.Session(bundle, threads=1).run(None, feeds, microbatches=microbatches)
+        assert_whole_outputs(bundle, drawn, feeds, microbatches)
+
+
+@examples(80)
+@given(annotated_graphs([mesh for mesh in MESHES if np.prod([*mesh.values()]) in (2, 4, 8)]), st.data())
+def test_chips_with_few_collectives(drawn, data):
+    soc = data.draw(st.sampled_from(["Ascend310P3", "Ascend910A"]))
+    with compiled(drawn, f"{UNKNOWN_LENGTH}|{NO_COLLECTIVE}", soc=soc) as bundle:
+        assert specc.verify(bundle, drawn.model, drawn.feeds).outputs
 
 
 @examples(60)
-@given(with_stages(annotated_graphs()))
-def test_any_stages_give_the_unsharded_result(drawn):
-    model, feeds, spec = drawn
-    assert shard(model, feeds, spec=spec).ranks
-
-
-@examples(100)
-@given(with_symbols(annotated_graphs()))
-def test_symbolic_dimensions_give_the_unsharded_result(drawn):
-    model, feeds, spec = drawn
-    try:
-        requires = specc.check(model, spec=spec).requires
-    except specc.SpeccError as error:
-        assert "cannot be cut evenly" in str(error)
-        assume(False)
-    assume(all(int(name.removeprefix("n")) % multiple == 0 for name, multiple in requires.items()))
-    assert shard(model, feeds, spec=spec).ranks
+@given(annotated_graphs(branches=False) | with_stages(annotated_graphs(MESHES[:1], branches=False)))
+def test_ascend_packages(drawn):
+    with compiled(drawn, soc="Ascend910B3") as bundle:
+        package = bundle.path.with_name("package")
+        with may_refuse("ATC"):
+            specc.export(bundle, package, soc="Ascend910B3", build=False)
+        assert [text for path in package.glob("segments/*.onnx") for text in violations(path)] == []
+        assert specc.verify(package, drawn.model, drawn.feeds).outputs

@@ -3,15 +3,16 @@
 from collections.abc import Sequence
 from typing import Any
 
-from specc.ascend.backend import open_ascend
-from specc.ascend.package import is_package, open_package
+from specc.ascend.device.backend import open_ascend
+from specc.ascend.package.emulate import Float16Runner
+from specc.ascend.package.read import is_package, open_package
 from specc.errors import UsageError
 from specc.files import PathLike
 from specc.runtime.backend import Backend
-from specc.runtime.local import LocalCommunicator, LocalJob
-from specc.runtime.mpi import MpiJob
-from specc.runtime.mpi_communicator import MpiCommunicator
-from specc.runtime.ort import OrtRunner, Settings, provider_named, usable_cores
+from specc.runtime.backends.local import LocalCommunicator, LocalJob
+from specc.runtime.backends.mpi import MpiJob
+from specc.runtime.backends.mpi_communicator import MpiCommunicator
+from specc.runtime.backends.ort import OrtRunner, Settings, provider_named, usable_cores
 from specc.runtime.schedule import Program
 from specc.runtime.segments import open_bundle
 
@@ -21,21 +22,27 @@ def open_programs(folder: PathLike) -> Sequence[Program]:
 
 
 def open_backend(
-    name: str, provider: str | None = None, threads: int | None = None, optimize: bool = True
+    name: str,
+    provider: str | None = None,
+    threads: int | None = None,
+    optimize: bool = True,
+    emulate_float16: bool = False,
 ) -> Backend[Any]:
     if threads is not None and threads < 1:
         raise UsageError(f"the number of threads must be 1 or more, not {threads}")
+    runner = Float16Runner if emulate_float16 else OrtRunner
     if name == "local":
         settings = Settings(threads or len(usable_cores()), optimize, provider_named(provider))
-        return Backend(LocalJob(), OrtRunner(settings), LocalCommunicator())
+        return Backend(LocalJob(), runner(settings), LocalCommunicator(), is_reentrant=True)
     if name == "mpi":
         job = MpiJob()
-        share = job.share_of(usable_cores())
-        with job.together():
+        share = max(1, int(job.cores))
+        with job.raise_on_all():
             settings = Settings(threads or share, optimize, provider_named(provider), job.local_rank)
-        return Backend(job, OrtRunner(settings), MpiCommunicator(job))
+        return Backend(job, runner(settings), MpiCommunicator(job))
     if name == "ascend":
-        if provider is not None:
-            raise UsageError("a provider is for onnxruntime, which the ascend backend does not use")
+        if provider is not None or emulate_float16:
+            option = "float16 is emulated on" if emulate_float16 else "a provider is for"
+            raise UsageError(f"{option} onnxruntime, which the ascend backend does not use")
         return open_ascend()
     raise UsageError(f'there is no backend "{name}"', "choose local, mpi or ascend")

@@ -6,23 +6,31 @@ from dataclasses import dataclass
 from time import perf_counter
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from specc.api.backends import open_programs
+from specc.api.generator import open_decoder
 from specc.api.run import Inputs, check_input_choice, given_inputs
 from specc.bundle.read import read_graph
+from specc.errors import SpeccError
 from specc.files import PathLike
-from specc.model.load import load_graph
-from specc.model.source import ModelLike, Source, open_model
+from specc.generate.interface import tensor_named
+from specc.generate.loop import Loop
+from specc.generate.request import longest_of, make_request
+from specc.ir.source.model import ModelLike, Source, open_model
+from specc.passes.load import load_graph
 from specc.progress import progress
 from specc.runtime.backend import Backend
+from specc.runtime.backends.ort import Settings, provider_named, usable_cores
 from specc.runtime.engine import Engine
-from specc.runtime.feeds import lengths_of
-from specc.runtime.ort import Settings, provider_named, usable_cores
-from specc.runtime.probe import compiled_graph, working_sample
-from specc.runtime.reference import Reference, check_fingerprint
-from specc.runtime.samples import Feeds, samples
+from specc.runtime.feeds import lengths_of, named_lengths
 from specc.runtime.schedule import Program
+from specc.verification.evidence import compiled_graph, first_run
+from specc.verification.reference import Reference, check_fingerprint
+from specc.verification.samples import Feeds, Sampler
 
 _RUNS_A_TURN = 5
+_PROMPT_TOKENS, _NEW_TOKENS, _TEXTS = 128, 32, 3
 
 
 class Timing(NamedTuple):
@@ -47,11 +55,21 @@ class Benchmark:
     ranks: list[RankTime]
 
 
+class GenerationTiming(NamedTuple):
+    """Medians over the texts, each of one prompt."""
+
+    prompt_tokens: int
+    new_tokens: int
+    first_token_seconds: float
+    tokens_per_second: float
+
+
 @dataclass(frozen=True)
 class Workload:
     model: ModelLike | None
     inputs: Inputs | None
     dim: Mapping[str, int]
+    input_shape: Mapping[str, Sequence[int]]
     provider: str | None
     microbatches: int
     runs: int
@@ -59,13 +77,13 @@ class Workload:
 
 def bench(bundle: PathLike, backend: Backend[Any], work: Workload) -> Benchmark:
     """The two sides take turns, so that a change in the machine's load hits both. Only process 0 runs the source."""
-    check_input_choice(work.inputs, work.dim)
+    check_input_choice(work.inputs, {**work.dim, **work.input_shape})
     job = backend.job
-    with job.together():
+    with job.raise_on_all():
         programs = open_programs(bundle)
         job.ranks(len(programs[0].manifest.ranks))
         index, feeds, reference = _prepare(programs, work) if job.rank == 0 else (0, {}, None)
-    with job.guard():
+    with job.abort_on_error():
         index, feeds = job.broadcast([index, feeds], 0)
     engine = Engine(programs[index : index + 1], backend)
     executor = engine.programs[0].executor
@@ -73,6 +91,7 @@ def bench(bundle: PathLike, backend: Backend[Any], work: Workload) -> Benchmark:
     def run_sharded() -> None:
         engine.run(None, feeds, work.microbatches)
 
+    run_whole = reference and reference.timed(feeds)
     sharded: list[float] = []
     unsharded: list[float] = []
     spent = {rank: [0.0, 0.0] for rank in executor.schedules}
@@ -85,8 +104,8 @@ def bench(bundle: PathLike, backend: Backend[Any], work: Workload) -> Benchmark:
             for rank, own in spent.items():
                 own[0] += executor.computing[rank] / work.runs
                 own[1] += executor.communicating[rank] / work.runs
-            with job.together():
-                unsharded += _seconds(lambda: reference.run(feeds), count + 1)[1:] if reference else []
+            with job.raise_on_all():
+                unsharded += _seconds(run_whole, count + 1)[1:] if run_whole else []
             advance(count)
 
     manifest = programs[index].manifest
@@ -96,21 +115,50 @@ def bench(bundle: PathLike, backend: Backend[Any], work: Workload) -> Benchmark:
     return Benchmark(work.runs, dims, _timing(sharded, rows), _timing(unsharded, rows) if unsharded else None, ranks)
 
 
+def bench_generation(
+    bundle: PathLike, backend: Backend[Any], prompt_tokens: int | None, new_tokens: int | None
+) -> GenerationTiming | None:
+    """`None` for what cannot generate, unless a length is given."""
+    with backend.job.raise_on_all():
+        try:
+            interface, text = open_decoder(bundle)
+        except SpeccError:
+            if prompt_tokens or new_tokens:
+                raise
+            return None
+        longest = longest_of(interface, text)
+        new_tokens = max(2, new_tokens or min(_NEW_TOKENS, longest // 2))
+        prompt = np.arange(prompt_tokens or max(1, min(_PROMPT_TOKENS, longest - new_tokens))) % interface.vocabulary
+        request = make_request(interface, text, prompt.tolist(), max_new_tokens=new_tokens, ignore_eos=True)
+    loop, firsts, laters = Loop(interface, backend, True, longest), [], []
+    for _ in range(_TEXTS):
+        first, *later = np.diff([perf_counter(), *(perf_counter() for _ in loop.generate(request))]).tolist()
+        firsts.append(first)
+        laters += later
+    return GenerationTiming(len(prompt), new_tokens, statistics.median(firsts), 1 / statistics.median(laters))
+
+
 def _prepare(programs: Sequence[Program], work: Workload) -> tuple[int, Feeds, Reference | None]:
     index, feeds = (0, None) if work.inputs is None else given_inputs(programs, work.inputs)
     folder, manifest = programs[index].folder, programs[index].manifest
+    dim = named_lengths(manifest, work.dim, work.input_shape)
     if work.model is not None:
         source = open_model(work.model)
         check_fingerprint(source, manifest)
         settings = Settings(len(usable_cores()), provider=provider_named(work.provider))
         reference = Reference(source, manifest, settings)
         if feeds is None:
-            feeds, _ = working_sample(compiled_graph(source, manifest), manifest, reference, work.dim)
+            feeds = dict(
+                first_run(Sampler(compiled_graph(source, manifest), manifest, dim), manifest, reference)[1].feeds
+            )
         return index, feeds, reference
     if feeds is None:  # the first rank's graph shows most of what the inputs are for
+        if manifest.decoder.counts_tokens:  # GroupQueryAttention adds only one token to several rows' caches
+            new = tensor_named(manifest.inputs, manifest.decoder.tokens).shape[1].symbol
+            dim = {new: 1, **dim} if new else dim
         first = manifest.ranks[0].model
         graph = load_graph(Source(read_graph(folder, first), folder / first)) if first else None
-        feeds = next(samples(graph, manifest, work.dim))
+        _, feeds = next(iter(Sampler(graph, manifest, dim)))
     return index, feeds, None
 
 

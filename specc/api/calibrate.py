@@ -15,8 +15,10 @@ import numpy as np
 from onnx import TensorProto, helper
 
 from specc.cost.hardware import Hardware, Link, rounds_of
-from specc.model.constant import numpy_type
-from specc.model.emit import Emitter
+from specc.ir.builder import Builder
+from specc.ir.collectives import Collective
+from specc.ir.constant import numpy_type
+from specc.ir.write import model_of
 from specc.progress import progress
 from specc.runtime.backend import Backend, Posted
 from specc.runtime.schedule import Segment, Transfer
@@ -26,7 +28,7 @@ _OPSET = 20
 _ROWS, _WIDTH, _DEPTH = 512, 768, 6  # about a small transformer's hidden state
 _KERNELS = 200
 _ELEMENTS = _ROWS * _WIDTH
-_BYTES = 4 * _ELEMENTS
+MATRIX_BYTES = 4 * _ELEMENTS  # which is also the larger AllReduce
 
 
 class _Probe(NamedTuple):
@@ -51,16 +53,17 @@ def calibrate(backend: Backend[Any]) -> Hardware:
     """Every process of the job calls it, and gets the same profile."""
     job = backend.job
     hosts = job.gather(platform.node())
-    with job.together():
+    with job.raise_on_all():
         calls = {name: _chain(backend, probe) for name, probe in _PROBES.items()}
     groups = _groups(hosts, job.rank)
     for link, group in groups.items():
-        calls |= {f"{link} {size}": _all_reduce(backend, group, size) for size in (4, _BYTES)}
-    with job.guard():
-        seconds = _least_seconds(backend, calls)
+        calls |= {f"{link} {size}": _all_reduce(backend, group, size) for size in (4, MATRIX_BYTES)}
+    with job.abort_on_error():
+        seconds = least_seconds(backend, calls)
 
     links = {
-        link: _link(seconds[f"{link} 4"], seconds[f"{link} {_BYTES}"], len(group)) for link, group in groups.items()
+        link: link_of(seconds[f"{link} 4"], seconds[f"{link} {MATRIX_BYTES}"], len(group))
+        for link, group in groups.items()
     }
     figures, per_host = _compute_figures(seconds), hosts.count(hosts[0])
     assumed = next(iter(links.values()), Link(0, figures["memory_bandwidth"] / 2))
@@ -90,25 +93,25 @@ def _groups(hosts: Sequence[str], rank: int) -> dict[str, tuple[int, ...]]:
 
 
 def _chain(backend: Backend[Any], probe: _Probe) -> Callable[[], object]:
-    emit, value, random = Emitter({"": _OPSET}), "x", np.random.default_rng(0)
+    emit, value, random = Builder({"": _OPSET}), "x", np.random.default_rng(0)
     for op in probe.ops:
         shapes = {"MatMul": [[_WIDTH, _WIDTH]], "LayerNormalization": [[_WIDTH]]}.get(op, [])
         value = emit.op(op, value, *(emit.constant(random.normal(0, _WIDTH**-0.5, s), probe.dtype) for s in shapes))
-    emit.graph.name = "probe"
-    emit.graph.input.append(helper.make_tensor_value_info("x", probe.dtype, probe.shape))
-    emit.graph.output.append(helper.make_tensor_value_info(value, probe.dtype, probe.shape))
-    model = helper.make_model(emit.graph, opset_imports=[helper.make_opsetid("", _OPSET)], ir_version=10)
+    emit.proto.name = "probe"
+    emit.proto.input.append(helper.make_tensor_value_info("x", probe.dtype, probe.shape))
+    emit.proto.output.append(helper.make_tensor_value_info(value, probe.dtype, probe.shape))
+    model = model_of(emit.proto, emit.opsets)
     run = backend.runner.load(Segment("a probe", ("x",), (value,), model, Path()))
     return partial(run, [backend.runner.to_device(random.normal(size=probe.shape).astype(numpy_type(probe.dtype)))])
 
 
 def _all_reduce(backend: Backend[Any], group: tuple[int, ...], size: int) -> Callable[[], object]:
-    transfer = Transfer("AllReduce", "a probe", ("x",), ("y",), group, "sum")
+    transfer = Transfer(Collective.ALL_REDUCE, "a probe", ("x",), ("y",), group, "sum")
     operand = backend.runner.to_device(np.ones(size // 4, np.float32))
     return partial(backend.communicator.exchange, {backend.job.rank: Posted(transfer, operand)})
 
 
-def _least_seconds(backend: Backend[Any], calls: dict[str, Callable[[], object]]) -> dict[str, float]:
+def least_seconds(backend: Backend[Any], calls: dict[str, Callable[[], object]]) -> dict[str, float]:
     """The slowest rank's least time. The probes take turns, so that a passing load spoils none of them for good."""
     least = dict.fromkeys(calls, np.inf)
     with progress("measuring", _ROUNDS) as advance:
@@ -133,19 +136,21 @@ def _compute_figures(seconds: dict[str, float]) -> dict[str, float]:
         rest = seconds[probe] - segment - _DEPTH * (kernel + explained)
         return _DEPTH * amount / max(rest, seconds[probe] / 10)
 
-    bandwidth, flops = rate("copies", 2 * _BYTES), 2 * _ELEMENTS * _WIDTH
-    operands = (2 * _BYTES + 4 * _WIDTH**2) / bandwidth
+    bandwidth, flops = rate("copies", 2 * MATRIX_BYTES), 2 * _ELEMENTS * _WIDTH
+    operands = (2 * MATRIX_BYTES + 4 * _WIDTH**2) / bandwidth
     return {
         "kernel_seconds": kernel,
         "segment_seconds": segment,
         "memory_bandwidth": bandwidth,
-        "functions_per_second": rate("functions", _ELEMENTS, 2 * _BYTES / bandwidth),
+        "functions_per_second": rate("functions", _ELEMENTS, 2 * MATRIX_BYTES / bandwidth),
         "matrix_flops": rate("products", flops, operands),
         "matrix_flops_16bit": rate("narrow products", flops, operands / 2),
     }
 
 
-def _link(small: float, large: float, members: int) -> Link:
+def link_of(small: float, large: float, members: int) -> Link:
     """From the times of two AllReduces."""
-    received = 2 * _BYTES * (members - 1) / members
-    return Link(small / rounds_of("AllReduce", max(members, 2)), max(received, 1) / max(large - small, large / 10))
+    received = 2 * MATRIX_BYTES * (members - 1) / members
+    return Link(
+        small / rounds_of(Collective.ALL_REDUCE, max(members, 2)), max(received, 1) / max(large - small, large / 10)
+    )

@@ -7,18 +7,22 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Unpack
 
 from specc.api.planning import PlanOptions, make_plan
-from specc.bundle.write import write_bundle
+from specc.bundle.write import write_bundle, write_graphs
 from specc.converters.model_file import refuse_own_files
-from specc.errors import SpeccError
+from specc.errors import SpeccError, UsageError
 from specc.files import PathLike, real_path, whole_file
-from specc.model.source import ModelLike, Source
+from specc.ir.decoder import decoder_of
+from specc.ir.source.hub import HUB, download_present
+from specc.ir.source.model import ModelLike, Source
+from specc.ir.source.text_files import TEXT_FILES, TextFiles, files_beside, with_tokenizer
 from specc.plan.plan import Plan
 from specc.report.plan import PlanReport
 from specc.rules import linear_in
 from specc.spec.shorten import shorten
-from specc.spec.write import to_yaml
+from specc.spec.text.write import to_yaml
 
 if TYPE_CHECKING:
+    from specc.api.run import Inputs
     from specc.api.verify import Verification
 
 
@@ -43,11 +47,13 @@ def check(
     """
     plan = make_plan(model, **options)
     if soc := options.get("soc"):
-        from specc.ascend.preflight import preflight
+        from specc.ascend.legalise.preflight import preflight
 
         with tempfile.TemporaryDirectory() as folder:
             write_bundle(plan, Path(folder, "bundle"))
             preflight(Path(folder, "bundle"), soc)
+    else:
+        write_graphs(plan, lambda *_: None)  # so that nothing passes that `compile` could not write
     write_spec(plan, emit_spec)
     return PlanReport(plan)
 
@@ -57,29 +63,43 @@ def compile(
     output: PathLike,
     *,
     verify: bool = False,
+    inputs: "Inputs | None" = None,
     emit_spec: PathLike | None = None,
+    tokenizer: PathLike | None = None,
     **options: Unpack[PlanOptions],
 ) -> Compiled:
-    """Writes a bundle to the folder `output`, and with `verify` compares it with the model on made-up inputs.
+    """Writes a bundle to the folder `output`, and with `verify` compares it with the model.
 
     Args:
+        inputs: What to verify on: arrays by name, or an `.npz` file. By default they are made up.
         emit_spec: A file to write the annotations to, with those that the presets chose.
+        tokenizer: A decoder's `tokenizer.json`, its folder or `hf://` repository. By default, the one beside the model.
     """
+    if inputs is not None and not verify:
+        raise UsageError("--inputs is for --verify, which is not given")
     plan = make_plan(model, **options)
     if (source := plan.graph.source.path) and source.resolve().is_relative_to(real_path(output)):
         raise SpeccError("the bundle would replace the model that it is made from", place=str(output))
-    write_bundle(plan, output)
+    write_bundle(plan, output, with_tokenizer(_text_files(model, plan), tokenizer))
     write_spec(plan, emit_spec)
     if not verify:
         return Compiled(Path(output), PlanReport(plan))
     from specc.api import verify as verification
 
-    return Compiled(Path(output), PlanReport(plan), verification.verify(output, plan.graph.source))
+    return Compiled(Path(output), PlanReport(plan), verification.verify(output, plan.graph.source, inputs))
+
+
+def _text_files(model: ModelLike | Source, plan: Plan) -> TextFiles:
+    if (path := plan.graph.source.path) is None or not decoder_of(plan.graph).caches:
+        return {}
+    if isinstance(model, str) and model.startswith(HUB):
+        download_present(model, TEXT_FILES)
+    return files_beside(path)
 
 
 def write_spec(plan: Plan, path: PathLike | None) -> None:
     if path is not None:
         refuse_own_files(plan.graph.source, path)
-        text = to_yaml(shorten(plan.spec, plan.graph, linear_in(plan.splits.rules)))
+        text = to_yaml(shorten(plan.spec, plan.graph, linear_in(plan.shardings.rules)))
         with whole_file(path) as file:
             file.write_text(text, encoding="utf-8")

@@ -12,7 +12,7 @@ from specc.converters.losses import Losses, reporting_losses
 from specc.converters.model_file import refuse_own_files, save_model
 from specc.errors import UsageError
 from specc.files import PathLike, real_path, whole_file
-from specc.model.source import ModelLike, Source, open_model
+from specc.ir.source.model import ModelLike, Source, open_model
 from specc.plan.plan import Plan
 from specc.spec.embedded import clear_embedded, read_embedded, write_embedded
 
@@ -85,4 +85,7 @@ def _note_settings(plan: Plan, losses: Losses) -> None:
     """What neither outside format has a place for."""
     losses.add("the format has no names for mesh axes", *plan.mesh.axes)
     losses.add("the format cannot bind dimensions; give --dim again for", *(dim.name for dim in plan.spec.dims))
+    losses.add(
+        "the format has no type for partial sums; give --reduce-in again for", *filter(None, [plan.spec.reduce_in])
+    )
     losses.add("the format cannot fix inputs; give --fix again for", *(fixed.name for fixed in plan.spec.fix))

@@ -8,22 +8,25 @@ from typing import Any
 
 import numpy as np
 
-from specc.ascend.package import is_package
+from specc.ascend.package.read import is_package
 from specc.bundle.read import read_manifest
-from specc.bundle.restore import read_plan
+from specc.bundle.record.read import read_plan
 from specc.cost.profiles import hardware_named
 from specc.errors import SpeccError, UsageError, nearest, printable
 from specc.files import PathLike, whole_file
 from specc.layout.size import ASSUMED_LENGTH
+from specc.plan.cost import price
 from specc.plan.plan import Plan
-from specc.plan.price import Price, price
 from specc.report.diff import diff_data, diff_text
 from specc.report.node import node_data, node_named, node_text
+from specc.report.package import package_data, package_text
 from specc.report.page import is_page, page
+from specc.report.page.data import package_page, plan_page
 from specc.report.summary import summary, summary_text
 from specc.report.tensor import tensor_data, tensor_named, tensor_text
 from specc.report.text import Json
-from specc.spec.item import quoted
+from specc.runtime.feeds import named_lengths
+from specc.spec.text.item import quoted
 
 _FORMAT = 1
 
@@ -50,8 +53,11 @@ def explain(
     html: PathLike | None = None,
     hardware: PathLike | None = None,
     dim: Mapping[str, int] | None = None,
+    input_shape: Mapping[str, Sequence[int]] | None = None,
 ) -> Explanation:
     """What was decided for a bundle, why, and what it costs. It reads neither the weights nor the source model.
+
+    Of an Ascend package it tells the builds and launches.
 
     Args:
         node: Explain this node, and list the other ways to split it.
@@ -60,12 +66,19 @@ def explain(
         html: Also write the whole plan to this file, as a page.
         hardware: A built-in profile or a file. By default, the one that the bundle was compiled for.
         dim: Lengths for the dimensions that were left symbolic.
+        input_shape: Whole shapes of inputs, as another way to give those.
     """
     if sum(subject is not None for subject in (node, tensor, diff)) > 1:
         raise UsageError("give only one of --node, --tensor and --diff")
     bundles = [Path(each) for each in (bundle, diff) if each is not None]
+    if is_package(bundles[0]) and not any((node, tensor, diff, hardware, dim, input_shape)):
+        data = package_data(bundles[0])
+        if html is not None:
+            _write_page(package_page(bundles[0].resolve().name, data), Path(html), bundles)
+        return Explanation(data, package_text)
     plans = [_plan_of(each) for each in bundles]
-    profile, lengths = plans[0].hardware if hardware is None else hardware_named(hardware), _lengths(plans, dim or {})
+    given = named_lengths(read_manifest(bundles[0]), dim or {}, input_shape)
+    profile, lengths = plans[0].hardware if hardware is None else hardware_named(hardware), _lengths(plans, given)
     first, *others = (
         price(plan, profile, {name: lengths[name] for name in plan.graph.symbolic_dims}) for plan in plans
     )
@@ -80,7 +93,7 @@ def explain(
     else:
         explanation = Explanation(summary(first), summary_text)
     if html is not None:
-        _write_page(first, Path(html), bundles)
+        _write_page(plan_page(read_manifest(bundles[0]).model or bundles[0].resolve().name, first), Path(html), bundles)
     return explanation
 
 
@@ -109,11 +122,11 @@ def _lengths(plans: Sequence[Plan], given: Mapping[str, int]) -> dict[str, int]:
     return usual | {name: int(length) for name, length in given.items()}
 
 
-def _write_page(priced: Price, path: Path, bundles: Sequence[Path]) -> None:
+def _write_page(shown: Json, path: Path, bundles: Sequence[Path]) -> None:
     if any(path.resolve().is_relative_to(bundle.resolve()) for bundle in bundles):
         cause = "`specc compile` replaces a bundle only if it holds nothing else"
         raise SpeccError("the page cannot go inside the bundle", cause, place=str(path))
     if path.is_file() and path.suffix.lower() not in (".html", ".htm") and not is_page(path):
         raise SpeccError("this exists and is not a page; it was left alone", "choose another file", place=str(path))
     with whole_file(path) as file:
-        file.write_bytes(page(priced).encode())
+        file.write_bytes(page(shown).encode())

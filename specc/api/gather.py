@@ -7,13 +7,13 @@ from functools import cache
 from specc.converters import ir11_read, mindspore_file, mindspore_read
 from specc.converters.losses import reporting_losses
 from specc.errors import Faults
-from specc.model.graph import Graph
-from specc.model.load import load_graph
-from specc.model.source import Source
+from specc.ir.graph import Graph
+from specc.ir.source.model import Source
+from specc.passes.load import load_graph
 from specc.schemas import spec_pb2 as pb
-from specc.spec.document import parse, read_file
 from specc.spec.embedded import read_embedded
-from specc.spec.read import SpecLike, read_document, read_spec
+from specc.spec.text.document import parse, read_file
+from specc.spec.text.read import SpecLike, read_document, read_spec
 
 
 def gather_specs(source: Source, spec: SpecLike | None) -> list[pb.Spec]:

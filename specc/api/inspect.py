@@ -1,17 +1,22 @@
 """`specc.inspect`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from specc.model.load import load_graph
-from specc.model.source import ModelLike
+from specc.ir.inputs import bound_dims
+from specc.ir.source.model import ModelLike, open_model
+from specc.passes.load import load_graph
 from specc.report.inspect import inspection
-from specc.spec.item import Item
-from specc.spec.read import read_document
+from specc.spec.text.item import Item
+from specc.spec.text.read import read_document
 
 
 def inspect(
-    model: ModelLike, *, dim: Mapping[str, int] | None = None, fix: Mapping[str, Any] | None = None
+    model: ModelLike,
+    *,
+    dim: Mapping[str, int] | None = None,
+    fix: Mapping[str, Any] | None = None,
+    input_shape: Mapping[str, Sequence[int]] | None = None,
 ) -> dict[str, Any]:
     """The model's inputs, outputs, weights, modules and nodes, as `specc inspect --json` prints them.
 
@@ -19,4 +24,5 @@ def inspect(
     """
     given = read_document(Item.of({"dims": dim, "fix": fix}, ""), "")
     dims, fixed = {one.name: one.size for one in given.dims}, {one.name: one.value for one in given.fix}
-    return inspection(load_graph(model, dims, fixed))
+    source = open_model(model)
+    return inspection(load_graph(source, bound_dims(source.proto.graph, dims, input_shape), fixed))

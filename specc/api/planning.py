@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, Unpack
 
@@ -12,23 +12,31 @@ from specc.api.gather import gather_specs
 from specc.api.searching import SearchOptions, check_search_options, search_for
 from specc.collector import collector_paused
 from specc.cost.profiles import hardware_named
-from specc.errors import Faults, UsageError, warn
+from specc.errors import Faults, UsageError
 from specc.files import PathLike
-from specc.model.load import load_graph
-from specc.model.source import ModelLike, Source, open_model
-from specc.plan.balance import Load
-from specc.plan.linear import Blocks
-from specc.plan.plan import Plan, plan_for
-from specc.plan.presets import Presets, preset_spec
-from specc.plan.steps import COLLECTIVES
-from specc.report.units import bytes_text
+from specc.ir.collectives import EVERY_COLLECTIVE
+from specc.ir.graph import Graph
+from specc.ir.inputs import bound_dims
+from specc.ir.source.model import ModelLike, Source, open_model
+from specc.passes.dump import dumping
+from specc.passes.load import canonicalise
+from specc.plan.batch import load_with_one_batch
+from specc.plan.constraints.linear import Blocks
+from specc.plan.pipeline.balance import StageLoad
+from specc.plan.plan import Plan
+from specc.plan.steps import plan_for
+from specc.report.waste import warn_of_waste
+from specc.report.whole import warn_of_whole
 from specc.rules import linear_in, rules_of
 from specc.rules.traced import refuse_untraced
 from specc.schemas.spec_pb2 import BoundDim, FixedInput, MeshAxis, Spec
-from specc.spec.match import match
-from specc.spec.match_layouts import mesh_of
+from specc.spec.match.annotations import annotated_in_detail, match
+from specc.spec.match.layouts import mesh_of
 from specc.spec.merge import merge
-from specc.spec.read import SpecLike
+from specc.spec.text.read import SpecLike
+from specc.strategy.presets import Presets, preset_spec
+
+_WITH_TP = ("sequence_parallel", "expert_parallel")
 
 
 class PlanOptions(SearchOptions, total=False):
@@ -39,53 +47,85 @@ class PlanOptions(SearchOptions, total=False):
     dp: int | None
     pp: int | None
     sequence_parallel: bool
+    expert_parallel: bool
     devices: int | None
     dim: Mapping[str, int] | None
+    input_shape: Mapping[str, Sequence[int]] | None
+    reduce_in: str | None
     fix: Mapping[str, Any] | None
     soc: str | None
     hardware: PathLike | None
+    dump_passes: PathLike | None
 
 
 @collector_paused()
 def make_plan(model: ModelLike | Source, **options: Unpack[PlanOptions]) -> Plan:
-    flags, source = _flag_spec(options), open_model(model)
+    _check_options(options)
+    with dumping(options.get("dump_passes")):
+        return _plan(open_model(model), options)
+
+
+def _plan(source: Source, options: PlanOptions) -> Plan:
     refuse_untraced(source)
-    spec = merge([*gather_specs(source, options.get("spec")), flags])
-    graph = load_graph(
-        source, {dim.name: dim.size for dim in spec.dims}, {fixed.name: fixed.value for fixed in spec.fix}
-    )
-    mesh, rules = mesh_of(spec), rules_of(graph)
+    spec = merge([*gather_specs(source, options.get("spec")), _flag_spec(source, options)])
+    graph = graph_for(source, spec, bool(options.get("expert_parallel")))
+    mesh, rules = mesh_of(spec), rules_of(graph, in_float32=bool(spec.reduce_in))
     blocks, hardware = Blocks(rules), hardware_named(options.get("hardware"), options.get("soc"))
 
-    presets = Presets(*(bool(options.get(flag)) for flag in ("dp", "tp", "pp", "sequence_parallel")))
-    if presets != Presets():
-        user = match(spec, graph, mesh, linear_in(rules), Faults())  # reported below
-        spec = merge([preset_spec(graph, rules, mesh, presets, user, blocks, Load(hardware)), spec])
+    presets = Presets(*(bool(options.get(flag)) for flag in ("dp", "tp", "pp", *_WITH_TP)))
+    user = match(spec, graph, mesh, linear_in(rules), Faults()) if presets != Presets() else None  # reported below
+    if user:
+        spec = merge([preset_spec(graph, rules, mesh, presets, user, blocks, StageLoad(hardware)), spec])
 
     collectives = partial(_collectives, options.get("soc"))
     if options.get("auto"):
         plan = search_for(graph, rules, spec, hardware, collectives, options)
+        if options.get("dump_passes"):  # the search planned others after the winner
+            plan_for(graph, rules, plan.spec, plan.collectives, blocks)
     else:
         plan = plan_for(graph, rules, spec, collectives(mesh.devices), blocks)
-    _warn_of_fallbacks(plan)
-    return dataclasses.replace(plan, hardware=hardware)
+    warn_of_waste(plan := dataclasses.replace(plan, hardware=hardware), is_searched=bool(options.get("auto")))
+    if user and presets.tp and not options.get("auto"):
+        warn_of_whole(plan, user, presets.expert_parallel)
+    return plan
 
 
-def _flag_spec(options: PlanOptions) -> Spec:
+def graph_for(source: Source, spec: Spec, expert_parallel: bool = False) -> Graph:
+    dims, fix = {dim.name: dim.size for dim in spec.dims}, {fixed.name: fixed.value for fixed in spec.fix}
+    graph = load_with_one_batch(source, dims, fix)
+    if not source.is_trained:  # a step has its weights as inputs, and must match its forward pass
+        graph.tensor_ranks = next((axis.size for axis in spec.mesh if axis.name == "tp"), 1)
+        graph.deals_experts = expert_parallel or any(annotation.experts for annotation in spec.nodes)
+        graph.kept = annotated_in_detail(spec, graph)
+        canonicalise(graph)
+    return graph
+
+
+def _counts(options: PlanOptions) -> dict[str, Any]:
+    return {flag: count for flag in ("pp", "dp", "tp", "devices") if (count := options.get(flag)) is not None}
+
+
+def _check_options(options: PlanOptions) -> None:
     if unknown := options.keys() - PlanOptions.__annotations__.keys():
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
     check_search_options(options)
-    counts = {flag: count for flag in ("pp", "dp", "tp", "devices") if (count := options.get(flag)) is not None}
-    dims = options.get("dim") or {}
+    counts, dims = _counts(options), options.get("dim") or {}
     for name, count, least in [*((*item, 1) for item in counts.items()), *((*item, 0) for item in dims.items())]:
         if not isinstance(count, int | np.integer) or not least <= count < 2**31:
             raise UsageError(f"{name} must be a whole number from {least} up, not {count!r}")
-    if options.get("sequence_parallel") and not options.get("tp"):
-        raise UsageError("--sequence-parallel splits over the ranks of --tp, which is not given")
-    fix = (options.get("fix") or {}).items()
+    for flag in () if options.get("tp") else filter(options.get, _WITH_TP):
+        raise UsageError(f"--{flag.replace('_', '-')} splits over the ranks of --tp, which is not given")
+    if (wide := options.get("reduce_in")) not in (None, "float32"):
+        raise UsageError(f"partial sums can be kept in float32, not in {wide!r}")
+
+
+def _flag_spec(source: Source, options: PlanOptions) -> Spec:
+    counts, fix = _counts(options), (options.get("fix") or {}).items()
+    dims = bound_dims(source.proto.graph, options.get("dim"), options.get("input_shape"))
     return Spec(
-        mesh=[MeshAxis(name=name, size=size) for name, size in counts.items() if name != "devices"],  # type: ignore[arg-type]
+        mesh=[MeshAxis(name=name, size=size) for name, size in counts.items() if name != "devices"],
         devices=options.get("devices"),
+        reduce_in=options.get("reduce_in"),
         dims=[BoundDim(name=name, size=size) for name, size in dims.items()],
         fix=[FixedInput(name=n, value=v if isinstance(v, str) else json.dumps(np.asarray(v).tolist())) for n, v in fix],
     )
@@ -93,22 +133,7 @@ def _flag_spec(options: PlanOptions) -> Spec:
 
 def _collectives(soc: str | None, devices: int) -> frozenset[str]:
     if soc is None:
-        return COLLECTIVES
-    from specc.ascend.socs import collectives_of
+        return EVERY_COLLECTIVE
+    from specc.ascend.chips.socs import collectives_of
 
     return collectives_of(soc, devices)
-
-
-def _warn_of_fallbacks(plan: Plan) -> None:
-    gathered: dict[Any, float] = {}
-    for each in plan.communications:
-        if (
-            each.node
-            and plan.splits.rules[each.node].is_fallback
-            and each.step.op.startswith(("AllGather", "AllToAll"))
-        ):
-            gathered[each.node] = gathered.get(each.node, 0) + plan.received(each).max()
-    for node, size in gathered.items():
-        warn(
-            f"{node!r} has no rule for splitting it, so it runs replicated; each rank gathers {bytes_text(size)} for it"
-        )

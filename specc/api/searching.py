@@ -6,17 +6,17 @@ from typing import TYPE_CHECKING, TypedDict
 
 from specc.cost.hardware import Hardware
 from specc.errors import SpeccError, UsageError
+from specc.ir.graph import Graph
 from specc.layout.size import ASSUMED_LENGTH
-from specc.model.graph import Graph
 from specc.plan.plan import Plan
-from specc.report.units import bytes_text
+from specc.report.text import bytes_text
 from specc.rules import Rules
 from specc.schemas.spec_pb2 import Spec
 from specc.spec.limits import MOST_RANKS
-from specc.spec.units import parse_bytes
+from specc.spec.text.units import parse_bytes
 
 if TYPE_CHECKING:
-    from specc.search.auto import Request
+    from specc.strategy.search.auto import Request
 
 _DEFAULT_SECONDS = 60
 _ADVICE_SECONDS = 10  # at most, for each of the searches that only inform an error
@@ -49,7 +49,7 @@ def search_for(
     collectives: Callable[[int], frozenset[str]],
     options: SearchOptions,
 ) -> Plan:
-    from specc.search.auto import Request, Search
+    from specc.strategy.search.auto import Request, Search
 
     given, seconds = options.get("memory"), options.get("time_limit")
     memory, seconds = parse_bytes(given or hardware.memory), _DEFAULT_SECONDS if seconds is None else seconds
@@ -76,7 +76,7 @@ def search_for(
 
 def _enough_devices(request: "Request", devices: int, weight_bytes: int) -> list[int]:
     """The first of a few doublings that fits, if the mesh is the search's to choose."""
-    from specc.search.auto import Search
+    from specc.strategy.search.auto import Search
 
     counts = [devices << shift for shift in range(1, MOST_RANKS.bit_length()) if devices << shift <= MOST_RANKS]
     for count in [] if request.spec.mesh else [n for n in counts if weight_bytes <= n * request.memory][:3]:

@@ -42,7 +42,7 @@ class Session:
     ) -> None:
         opened = open_backend(backend, provider, threads, optimize)
         try:
-            with opened.job.together():
+            with opened.job.raise_on_all():
                 programs = open_programs(bundle)
             self._engine = Engine(programs, opened, carry)
         except BaseException:
@@ -61,7 +61,7 @@ class Session:
         return [_argument(tensor) for tensor in self._engine.inputs.values()]
 
     def get_outputs(self) -> list[Argument]:
-        return [_argument(tensor) for tensor in self._engine.outputs.values()]
+        return [_argument(tensor) for tensor in map(self._engine.outputs.__getitem__, self._engine.output_names)]
 
     def close(self) -> None:
         """Releases the ranks' weights, state and devices."""

@@ -1,42 +1,50 @@
 """`specc.Trainer`."""
 
 import math
+import sys
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, Self, Unpack
+from typing import Any, Protocol, Self, Unpack, runtime_checkable
 
 import numpy as np
+import onnx
 
-from specc.api.backends import open_backend, open_programs
-from specc.api.planning import make_plan
-from specc.api.training import TrainingOptions, make_step
-from specc.autodiff.checkpoint import Checkpoint, check_fit, read_checkpoint, write_checkpoint
-from specc.autodiff.losses import Loss
-from specc.autodiff.optimizers import Optimizer
-from specc.bundle.read import DTYPES
-from specc.bundle.write import write_bundle
-from specc.converters.model_file import refuse_own_files, save_with_weights
+from specc.api.backends import open_backend
+from specc.api.training import TrainingOptions
+from specc.api.training_run import TrainingRun
 from specc.errors import SpeccError, UsageError
 from specc.files import PathLike
-from specc.model.constant import Array, Constant
-from specc.model.source import ModelLike, open_model
+from specc.ir.constant import Array
+from specc.ir.source.model import ModelLike
 from specc.progress import progress
-from specc.runtime.engine import Engine
-from specc.spec.training import read_training
+from specc.train.batches import batches_of
+from specc.train.losses import Loss
+from specc.train.optimizers import Optimizer
+
+
+@runtime_checkable
+class _Traceable(Protocol):
+    """What `specc.jit` gives."""
+
+    def _for_training(self, batch: Mapping[str, Array]) -> tuple[onnx.ModelProto, Mapping[str, Any]]:
+        """The model for such a batch, and its `Parameter`s by name."""
 
 
 class Trainer:
     """Compiles `training_step(model, loss, optimizer, **options)` and runs it, with the state on its ranks.
 
-    With the backend `mpi`, each process of an `mpiexec` job is one rank, and all make the same calls. Process 0 writes
-    the files; all read them.
+    With the backends `mpi` and `ascend`, each process of an `mpiexec` job is one rank, and all make the same calls.
+    Process 0 writes the files; all read them.
+
+    A function under `specc.jit` is traced on the first batch, whose keys name its arguments. Its `Parameter`s get their
+    trained values from `fit`, `weights` and `close`.
     """
 
     def __init__(
         self,
-        model: ModelLike,
+        model: ModelLike | _Traceable,
         loss: Loss,
         optimizer: Optimizer,
         *,
@@ -44,37 +52,27 @@ class Trainer:
         threads: int | None = None,
         **options: Unpack[TrainingOptions],
     ) -> None:
-        if backend not in ("local", "mpi"):
-            raise UsageError(f'the trainer has no backend "{backend}"', "choose local or mpi")
+        if callable(model) and not isinstance(model, _Traceable):
+            raise UsageError("a function must be traced to be trained", "give specc.jit(function)")
         with ExitStack() as stack:
             opened = stack.enter_context(open_backend(backend, threads=threads))
-            self._job, bundle = opened.job, Path(stack.enter_context(tempfile.TemporaryDirectory()), "step")
-            with self._job.together():
-                self._source = open_model(model)
-                step = make_step(self._source, loss, optimizer, options)
-                write_bundle(make_plan(step, soc=options.get("soc")), bundle)
-                programs, description = open_programs(bundle), read_training(step)
-            assert description is not None
-            self._description = description
-            self._carry = {
-                each.output: each.input for part in (description.parameters, description.state) for each in part
-            }
-            self._engine = Engine(programs, opened, self._carry)
-            self._unfed = self._first_state()  # what replaces the ranks' state at the next step
-            self._steps, self._resources = 0, stack.pop_all()
+            self._job, folder = opened.job, Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            self._start: Callable[[ModelLike], TrainingRun] = lambda source: TrainingRun(
+                source, loss, optimizer, options, opened, backend == "ascend", folder
+            )
+            self._function, self._parts = model if isinstance(model, _Traceable) else None, options.get("accumulate", 1)
+            self._parameters: Mapping[str, Any] = {}
+            self._started = None if isinstance(model, _Traceable) else self._start(model)
+            self._resources, self._is_closed = stack.pop_all(), False
 
     @property
     def steps(self) -> int:
         """How many have been taken, counting those of a checkpoint that was loaded."""
-        return self._steps
+        return self._started.steps if self._started else 0
 
     def step(self, batch: Mapping[str, Any]) -> float:
         """Takes one step on the model's inputs and `labels`. Gives the loss from before the update."""
-        if taken := batch.keys() & self._carry.values():
-            raise SpeccError(f'"{min(taken)}" is part of the state, and cannot be given with a batch')
-        (loss,) = self._engine.run([self._description.loss], {**batch, **self._unfed})
-        self._unfed, self._steps = {}, self._steps + 1
-        return float(loss)
+        return self._run(batch).step(batch)
 
     def fit(
         self,
@@ -96,9 +94,10 @@ class Trainer:
         for name, count, least in (("steps", steps, 0), ("batch_size", batch_size, 1), ("save_every", save_every, 1)):
             if not (isinstance(count, int | np.integer) and count >= least) and (name, count) != ("batch_size", None):
                 raise UsageError(f"{name} must be a whole number from {least} up, not {count!r}")
+        self._run(next(batches_of(arrays, batch_size, 0)))
         if checkpoint is not None and any(self._job.gather(Path(checkpoint).exists())):
             self.load(checkpoint)
-        losses, batches = [], _batches(arrays, batch_size, self.steps)
+        losses, batches = [], batches_of(arrays, batch_size, self.steps)
         with progress("training", steps - self.steps) as advance:
             while self.steps < steps:
                 losses.append(self.step(next(batches)))
@@ -109,38 +108,38 @@ class Trainer:
                     self.save(checkpoint)
                 if self._job.rank == 0:
                     advance(1)
+        self._assign()
         return losses
 
     def weights(self) -> dict[str, Array]:
         """The whole of each parameter, under its name in the model."""
-        return {parameter.input: self._fetch(parameter.input) for parameter in self._description.parameters}
+        self._assign()
+        return {name: self._run().fetch(name) for name in self._run().parameters}
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """What is trained: the shape of each parameter, under its name in the model."""
+        return self._run().parameters
 
     def save(self, path: PathLike) -> None:
         """Writes a checkpoint. An earlier one at `path` is replaced only by a whole one."""
-        state = {name: self._fetch(name) for name in self._carry.values()}
-        with self._job.together():
-            refuse_own_files(self._source, path)
-            if self._job.rank == 0:
-                write_checkpoint(path, Checkpoint(self.steps, self._description.optimizer, state))
+        self._run().save(path)
 
     def load(self, path: PathLike) -> None:
         """Resumes from a checkpoint of the same parameters and kind of optimiser, on any mesh."""
-        with self._job.together():
-            checkpoint = read_checkpoint(path)
-            check_fit(checkpoint, self._description.optimizer, self._zeros(), str(path))
-        self._job.agree("the checkpoints", checkpoint.checksum)
-        self._unfed, self._steps = dict(checkpoint.tensors), checkpoint.steps
+        self._run().load(path)
 
     def save_model(self, path: PathLike) -> None:
         """Writes the source model with the trained weights in it."""
-        weights = self.weights()
-        with self._job.together():
-            if self._job.rank == 0:
-                save_with_weights(self._source, weights, Path(path))
+        self._run().save_model(Path(path))
 
     def close(self) -> None:
-        self._engine.close()
-        self._resources.close()
+        with self._resources:
+            if self._started and not self._is_closed:
+                self._is_closed = True
+                if sys.exception() is None:  # after an error the other processes may not come
+                    self._assign(self._started)
+                self._started.close()
 
     def __enter__(self) -> Self:
         return self
@@ -148,31 +147,20 @@ class Trainer:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _fetch(self, name: str) -> Array:
-        return np.array(self._unfed[name]) if name in self._unfed else np.asarray(self._engine.fetch(name))
+    def _run(self, batch: Mapping[str, Any] | None = None) -> TrainingRun:
+        if self._is_closed:
+            raise SpeccError("the trainer is closed")
+        if self._started is None:
+            if self._function is None or batch is None:
+                raise UsageError("a function has no parameters before it is traced", "call `step` or `fit` first")
+            part = {name: np.asarray(it) for name, it in batch.items()}
+            part = {name: it[: len(it) // self._parts] if it.ndim else it for name, it in part.items()}
+            with self._job.raise_on_all():
+                model, self._parameters = self._function._for_training(part)
+            self._started = self._start(model)
+        return self._started
 
-    def _zeros(self) -> dict[str, Array]:
-        tensors = (self._engine.inputs[name] for name in self._carry.values())
-        return {tensor.name: np.zeros([n.size for n in tensor.shape], DTYPES[tensor.dtype]) for tensor in tensors}
-
-    def _first_state(self) -> dict[str, Array]:
-        state, source = self._zeros(), self._source
-        stored = (tensor for tensor in source.proto.graph.initializer if tensor.name in state)
-        return state | {tensor.name: Constant(tensor, source.folder).array() for tensor in stored}
-
-
-def _batches(data: Mapping[str, Array], size: int | None, taken: int) -> Iterator[Mapping[str, Array]]:
-    """Each batch depends only on its number, so a resumed run sees the same ones. A pass leaves out the odd rows."""
-    counts = {name: len(array) for name, array in data.items() if array.ndim}
-    rows = min(counts.values(), default=0)
-    if size is not None and (len(set(counts.values())) > 1 or rows < size):
-        found = ", ".join(f"{name} has {count}" for name, count in counts.items())
-        raise SpeccError(f"all arrays must have the same number of rows, and at least a batch of {size}", found)
-    while size is None:
-        yield data
-    epoch, first = divmod(taken, rows // size)
-    while True:
-        order = np.random.RandomState(epoch).permutation(rows)  # unlike `Generator`, the same in every NumPy
-        for start in range(first * size, rows - size + 1, size):
-            yield {name: array[order[start : start + size]] if array.ndim else array for name, array in data.items()}
-        epoch, first = epoch + 1, 0
+    def _assign(self, run: TrainingRun | None = None) -> None:
+        run = run or self._run()
+        for name in (name for name in run.parameters if name in self._parameters):
+            self._parameters[name].value = run.fetch(name)

@@ -1,32 +1,57 @@
 """`specc.training_step`."""
 
 import warnings
-from collections.abc import Sequence
-from typing import Unpack
+from collections.abc import Mapping, Sequence
+from numbers import Integral
+from typing import Any, NamedTuple, Unpack
 
 import onnx
 
 from specc.api.convert import Format, convert
-from specc.api.planning import PlanOptions, make_plan
-from specc.autodiff.follow import step_spec
-from specc.autodiff.losses import Loss, with_loss
-from specc.autodiff.optimizers import Optimizer
-from specc.autodiff.step import build_step
+from specc.api.planning import PlanOptions, graph_for, make_plan
+from specc.api.training_search import best_for_training
 from specc.converters import ir11_read, ir11_write
 from specc.converters.model_file import embed_data, refuse_own_files
 from specc.errors import SpeccError, SpeccWarning, UsageError, warn
 from specc.files import PathLike
-from specc.model.load import load_graph
-from specc.model.source import ModelLike, Source, open_model
+from specc.ir.graph import Graph
+from specc.ir.source.model import ModelLike, Source, open_model
+from specc.plan.plan import Plan
+from specc.schemas.spec_pb2 import Spec
 from specc.spec.embedded import read_embedded, write_embedded
-from specc.spec.match_layouts import mesh_of
+from specc.spec.match.layouts import mesh_of
 from specc.spec.training import read_training
+from specc.train.exporters import restore
+from specc.train.follow import step_spec
+from specc.train.losses import Loss, with_loss
+from specc.train.optimizers import Optimizer, check_number
+from specc.train.parameters import trainable
+from specc.train.precision import HALF_TYPES
+from specc.train.step import Recipe, build_step
+from specc.train.weights import Weights
 
 
 class TrainingOptions(PlanOptions, total=False):
     loss_of: str | None
     freeze: Sequence[str]
+    train_only: Sequence[str]
+    tie: Mapping[str, str]
+    untie: Sequence[str]
+    clip_norm: float | None
+    accumulate: int
+    recompute: bool
+    mixed_precision: str | None
     shard_optimizer: bool
+    shard_parameters: bool
+
+
+_OWN = TrainingOptions.__annotations__.keys() - PlanOptions.__annotations__.keys()
+
+
+class Step(NamedTuple):
+    source: Source  # annotated. The external data of frozen weights stays where it is.
+    weights: Weights  # the model that it trains
+    forward: Plan
 
 
 def training_step(
@@ -39,37 +64,86 @@ def training_step(
     Args:
         loss: "cross_entropy", "squared_error", or "output" where the model works out its own.
         loss_of: The output that the loss is taken of. By default, the first.
-        freeze: Names or globs of the weights that are not to be trained.
+        freeze: Names, module paths or globs of the weights that are not to be trained.
+        train_only: The same, of the only weights that are.
+        tie: For each weight that is to be one with another, the name of that other.
+        untie: Names or globs of weights whose readers each get their own.
+        clip_norm: The most that the norm of all gradients together may be.
+        accumulate: The parts that a trainer runs each batch in, for the same update.
+        recompute: Whether the backward pass makes activations again, in place of keeping them.
+        mixed_precision: "float16", with loss scaling, or "bfloat16": the type of products. Weights stay float32.
         shard_optimizer: Whether the ranks that split the batch also split the optimiser's state and work.
+        shard_parameters: Whether they split the parameters too, and gather each for its use.
     """
-    step = make_step(open_model(model), loss, optimizer, options)
+    step = make_step(open_model(model), loss, optimizer, options).source
     embed_data(step.proto, step.folder)
     return step.proto
 
 
-def make_step(source: Source, loss: Loss, optimizer: Optimizer, options: TrainingOptions) -> Source:
-    """The external data of frozen weights stays where it is."""
-    if not isinstance(optimizer, Optimizer):
-        raise UsageError(f"the optimizer must be a specc.SGD, specc.Momentum or specc.AdamW, not {optimizer!r}")
+def make_step(source: Source, loss: Loss, optimizer: Optimizer, options: TrainingOptions) -> Step:
+    recipe = _recipe(optimizer, options)
     if read_training(source):
         raise SpeccError("this is a training step already", "give the model that it was made from", place=source.place)
-    rest = options.copy()
-    loss_of, freeze = rest.pop("loss_of", None), rest.pop("freeze", ())
-    is_sharded = rest.pop("shard_optimizer", False)
-    if not _has_devices(source, rest):
-        rest["devices"] = 1
-    forward = with_loss(source, loss, loss_of)
-    plan = make_plan(forward, **rest)  # type: ignore[misc]
-    if plan.stage_axis.size > 1:
-        cause = "stages pass values only forwards, and gradients go back; use --dp and --tp"
-        raise UsageError("a training step cannot have pipeline stages", cause)
+    planning: Any = {key: it for key, it in options.items() if key not in _OWN}
+    if not _has_devices(source, planning):
+        planning["devices"] = 1
+    weights = _restored(source, options)
+    forward = with_loss(weights.source, loss, options.get("loss_of"))
+
+    def following(plan: Plan, shard_optimizer: bool) -> Source:
+        names = trainable(forward, plan.graph, _listed(options, "freeze"), _listed(options, "train_only"))
+        step = build_step(forward, plan, names, recipe)
+        result = Source(step.model, source.path, is_trained=True)
+        ir11_write.clear_fields(step.model)
+        write_embedded(
+            step.model, step_spec(step, graph_for(result, Spec()), plan, shard_optimizer, recipe.shard_parameters)
+        )
+        return result
+
+    is_sharded = bool(options.get("shard_optimizer"))
     if options.get("auto"):
-        warn("--auto weighs only the forward pass: gradients and the optimiser add time, and memory past --memory")
-    step = build_step(forward, optimizer, [freeze] if isinstance(freeze, str) else freeze, plan.spec)
-    result = Source(step.model, source.path)
-    ir11_write.clear_fields(step.model)
-    write_embedded(step.model, step_spec(step, load_graph(result), plan, is_sharded))
-    return result
+        plan, is_sharded = best_for_training(forward, planning, following, is_sharded, options.get("accumulate", 1))
+    else:
+        plan = make_plan(forward, **planning)
+    if recipe.has_parts:
+        _warn_of_parts(plan.graph, loss)
+    return Step(following(plan, is_sharded), weights, plan)
+
+
+def _recipe(optimizer: Optimizer, options: TrainingOptions) -> Recipe:
+    if not isinstance(optimizer, Optimizer):
+        raise UsageError(f"the optimizer must be a specc.SGD, specc.Momentum or specc.AdamW, not {optimizer!r}")
+    clip_norm, parts, half = options.get("clip_norm"), options.get("accumulate", 1), options.get("mixed_precision")
+    if clip_norm is not None and not check_number("clip_norm", clip_norm):
+        raise UsageError("clip_norm must be above 0, or no step would change anything")
+    if not isinstance(parts, Integral) or parts < 1:
+        raise UsageError(f"accumulate must be a whole number from 1 up, not {parts!r}")
+    if half is not None and half not in HALF_TYPES:
+        raise UsageError(f"mixed_precision is {' or '.join(HALF_TYPES)}, not {half!r}")
+    return Recipe(
+        optimizer, clip_norm, parts > 1, bool(options.get("recompute")), half, bool(options.get("shard_parameters"))
+    )
+
+
+def _listed(options: Mapping[str, Any], key: str) -> list[str]:
+    return [given] if isinstance(given := options.get(key) or (), str) else list(given)
+
+
+def _restored(source: Source, options: TrainingOptions) -> Weights:
+    weights = Weights(source)
+    weights.store_constants(_listed(options, "train_only"))
+    ties = options.get("tie") or {}
+    restore(weights, {*ties, *(name for pattern in _listed(options, "untie") for name in weights.untie(pattern))})
+    for dropped, kept in ties.items():
+        weights.tie(kept, dropped)
+    return weights
+
+
+def _warn_of_parts(graph: Graph, loss: Loss) -> None:
+    if norms := [node for node in graph.nodes if node.op == "BatchNormalization" and node.attrs.get("training_mode")]:
+        warn(f"{norms[0]!r} normalises each part by itself, so parts do not give the whole batch's update")
+    if loss == "output" and (means := [node for node in graph.nodes if "ignore_index" in node.attrs]):
+        warn(f"parts count by their rows, not by the labels that {means[0]!r} counts; the loss cross_entropy does that")
 
 
 def convert_step(
@@ -85,12 +159,14 @@ def convert_step(
     source = open_model(model)
     for path in filter(None, (output, emit_spec)):
         refuse_own_files(source, path)  # the step does not hold the weights that it trains
-    convert(make_step(source, loss, optimizer, options), output, to=to, emit_spec=emit_spec, soc=options.get("soc"))
+    convert(
+        make_step(source, loss, optimizer, options).source, output, to=to, emit_spec=emit_spec, soc=options.get("soc")
+    )
 
 
 def count_ranks(model: ModelLike, loss: Loss, optimizer: Optimizer, options: TrainingOptions) -> int:
     with warnings.catch_warnings(action="ignore", category=SpeccWarning):  # the ranks will give them
-        return mesh_of(read_embedded(make_step(open_model(model), loss, optimizer, options))).devices
+        return mesh_of(read_embedded(make_step(open_model(model), loss, optimizer, options).source)).devices
 
 
 def _has_devices(source: Source, options: PlanOptions) -> bool:

@@ -1,1 +1,1 @@
-"""Gradients and training steps, from ONNX to standard ONNX."""
+"""Gradients, as nodes that are added to a graph."""

@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from specc.autodiff.rewrite import Rewriter
+from specc.autodiff.forward import Appender
 from specc.autodiff.terms import Term
+from specc.ir.graph import Node
 from specc.layout.size import Shape, floor_divide
-from specc.model.graph import Node
 
 
 class NoGradientError(Exception):
@@ -15,10 +15,10 @@ class NoGradientError(Exception):
 
 
 @dataclass(frozen=True)
-class Site:
+class GradientContext:
     """A node, the gradients of its results, and the operand whose gradient is asked for."""
 
-    emit: Rewriter
+    emit: Appender
     node: Node
     incoming: Sequence[Term | None]
     index: int
@@ -67,7 +67,7 @@ class Site:
         return gradient
 
 
-Gradient = Callable[[Site], Term | None]
+Gradient = Callable[[GradientContext], Term | None]
 
 
 class GradientRule(NamedTuple):

@@ -4,23 +4,23 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from specc.ir.builder import Builder
 from specc.layout.size import Size
-from specc.model.emit import Emitter
 
 
 @dataclass(frozen=True)
 class Term:
     """A tensor of the graph that `emit` is writing. A number beside it becomes a constant of its type."""
 
-    emit: Emitter
+    emit: Builder
     name: str
     dtype: int
 
-    def op(self, op: str, *others: "Operand", **parameters: Any) -> "Term":
+    def op(self, op: str, *others: "TermLike", **parameters: Any) -> "Term":
         """A node with this as its first operand. The result is taken to be of the same type."""
         return self._node(op, self, *others, **parameters)
 
-    def where(self, condition: "Term", otherwise: "Operand" = 0) -> "Term":
+    def where(self, condition: "Term", otherwise: "TermLike" = 0) -> "Term":
         return self._node("Where", condition, self, otherwise)
 
     def constant(self, number: float) -> "Term":
@@ -56,23 +56,23 @@ class Term:
     def named(self, name: str) -> "Term":
         return Term(self.emit, name, self.dtype)
 
-    def _node(self, op: str, *operands: "Operand", **parameters: Any) -> "Term":
+    def _node(self, op: str, *operands: "TermLike", **parameters: Any) -> "Term":
         names = [(each if isinstance(each, Term) else self.constant(each)).name for each in operands]
         return self.named(self.emit.op(op, *names, **parameters))
 
     def __neg__(self) -> "Term":
         return self.op("Neg")
 
-    def __add__(self, other: "Operand") -> "Term":
+    def __add__(self, other: "TermLike") -> "Term":
         return self.op("Add", other)
 
-    def __sub__(self, other: "Operand") -> "Term":
+    def __sub__(self, other: "TermLike") -> "Term":
         return self.op("Sub", other)
 
-    def __mul__(self, other: "Operand") -> "Term":
+    def __mul__(self, other: "TermLike") -> "Term":
         return self if other == 1 else self.op("Mul", other)
 
-    def __truediv__(self, other: "Operand") -> "Term":
+    def __truediv__(self, other: "TermLike") -> "Term":
         return self.op("Div", other)
 
     def __rsub__(self, other: float) -> "Term":
@@ -81,14 +81,14 @@ class Term:
     def __rtruediv__(self, other: float) -> "Term":
         return self._node("Div", other, self)
 
-    def __gt__(self, other: "Operand") -> "Term":
+    def __gt__(self, other: "TermLike") -> "Term":
         return self.op("Greater", other)
 
-    def __lt__(self, other: "Operand") -> "Term":
+    def __lt__(self, other: "TermLike") -> "Term":
         return self.op("Less", other)
 
     __radd__ = __add__
     __rmul__ = __mul__
 
 
-Operand = Term | float
+TermLike = Term | float

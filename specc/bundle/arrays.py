@@ -16,7 +16,7 @@ from numpy.lib.format import read_array, write_array
 from specc.bundle.read import DTYPES
 from specc.errors import SpeccError
 from specc.files import PathLike, whole_file
-from specc.model.constant import Array
+from specc.ir.constant import Array
 from specc.schemas.bundle_pb2 import Tensor
 
 _USER_DEFINED = 2

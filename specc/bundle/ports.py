@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from specc.errors import SpeccError
+from specc.ir.constant import Array
 from specc.layout.cut import piece_range
 from specc.layout.size import shape_text
-from specc.model.constant import Array
 from specc.schemas.bundle_pb2 import Port, Tensor
 
 Lengths = tuple[int, ...]
@@ -62,6 +62,10 @@ def take(name: str, whole: Array, part: Part) -> Array:
         return whole
     window = _window(name, whole.shape, part)
     return whole.reshape(window.factors)[window.slices].reshape(window.shape)
+
+
+def piece_shape(name: str, shape: Lengths, part: Part) -> Lengths:
+    return _window(name, shape, part).shape if part else shape
 
 
 def join(name: str, pieces: Sequence[tuple[Part, Array]]) -> Array:

@@ -13,10 +13,11 @@ from google.protobuf.message import DecodeError, Message
 from specc.bundle.ports import check_port
 from specc.errors import Faults, SpeccError
 from specc.files import inside
-from specc.model.binary import decode, read_bytes
-from specc.model.constant import Constant, numpy_type
-from specc.model.source import node_tensors
-from specc.model.structure import check_structure
+from specc.ir.constant import Constant, numpy_type
+from specc.ir.source.model import read_bytes
+from specc.ir.source.structure import check_structure
+from specc.ir.source.text_files import TEXT_FILES
+from specc.ir.source.walk import every_node, node_tensors
 from specc.progress import progress
 from specc.schemas.bundle_pb2 import Bundle, WeightFile
 from specc.schemas.plan_pb2 import PlanRecord
@@ -32,7 +33,7 @@ _Stored = TypeVar("_Stored", bound=Message)
 
 
 def read_json(folder: Path) -> dict[str, Any]:
-    """A folder's manifest, in a format that this version reads."""
+    """A bundle's or a package's manifest, of any format."""
     path = inside(folder, MANIFEST)
     if not path.is_file():
         cause = f"it has no {MANIFEST}" if folder.is_dir() else "there is no such folder"
@@ -45,12 +46,12 @@ def read_json(folder: Path) -> dict[str, Any]:
         raise SpeccError("this is not JSON, or it is cut short", str(error), place=str(path)) from None
     if not isinstance(fields, dict) or "format" not in fields:
         raise SpeccError('this is not a manifest of specc: it has no "format"', place=str(path))
-    _check_format(fields["format"], path)
     return fields
 
 
-def parse_json(fields: dict[str, Any], message: _Stored, folder: Path) -> _Stored:
-    """Fields that a later version added are passed over."""
+def parse_json(fields: dict[str, Any], message: _Stored, folder: Path, newest: int = FORMAT) -> _Stored:
+    """Takes the formats up to `newest`. Fields that a later version added are passed over."""
+    _check_format(fields["format"], folder / MANIFEST, newest)
     try:
         return json_format.ParseDict(fields, message, ignore_unknown_fields=True)
     except (json_format.ParseError, ValueError, TypeError, OverflowError, SystemError) as error:
@@ -67,7 +68,11 @@ def check_manifest(manifest: Bundle, folder: Path) -> None:
     faults = Faults()
     for text in _inconsistencies(manifest):
         faults.add(SpeccError(text, place=str(folder / MANIFEST)))
-    for relative in (*(rank.model for rank in manifest.ranks), *(file.path for file in manifest.weights)):
+    for relative in (
+        *(rank.model for rank in manifest.ranks),
+        *manifest.text_files,
+        *(file.path for file in (*manifest.graphs, *manifest.weights)),
+    ):
         with faults.collect():
             inside(folder, relative)
     faults.raise_any()
@@ -77,7 +82,7 @@ def read_graph(folder: Path, relative: str) -> onnx.ModelProto:
     """A rank's or a segment's model, without its external data. Unlike a source model, it may have no outputs."""
     path = inside(folder, relative)
     try:
-        model = decode(read_bytes(path, "the graph"))
+        model = onnx.load_model_from_string(read_bytes(path, "the graph"))
     except DecodeError:
         model = onnx.ModelProto()
     if not model.HasField("graph") or not model.opset_import:
@@ -89,7 +94,7 @@ def read_graph(folder: Path, relative: str) -> onnx.ModelProto:
 def stored_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
     yield from model.graph.initializer
     yield from (part for tensor in model.graph.sparse_initializer for part in (tensor.values, tensor.indices))
-    yield from node_tensors([*model.graph.node, *(node for function in model.functions for node in function.node)])
+    yield from node_tensors(every_node(model))
 
 
 def weight_files(model: onnx.ModelProto, folder: Path) -> frozenset[Path]:
@@ -102,16 +107,17 @@ def weight_files(model: onnx.ModelProto, folder: Path) -> frozenset[Path]:
     return frozenset(inside(folder, location) for location in files)
 
 
-def damaged_weights(folder: Path, manifest: Bundle, files: Collection[Path]) -> list[SpeccError]:
+def damaged_files(folder: Path, manifest: Bundle, files: Collection[Path]) -> list[SpeccError]:
     """An error for each of `files` that is not as the manifest describes it."""
     wanted = {path.resolve() for path in files}
-    listed = [file for file in manifest.weights if (folder / file.path).resolve() in wanted]
+    listed = [file for file in (*manifest.graphs, *manifest.weights) if (folder / file.path).resolve() in wanted]
     damaged = []
     with progress("checking weights", sum(file.bytes for file in listed)) as advance:
         for file in listed:
             if cause := _damage(folder / file.path, file):
                 fix = "copy or compile the bundle again"
-                damaged.append(SpeccError(f"the weights are damaged: {cause}", fix, place=str(folder / file.path)))
+                subject = "the graph is" if file in manifest.graphs else "the weights are"
+                damaged.append(SpeccError(f"{subject} damaged: {cause}", fix, place=str(folder / file.path)))
             advance(file.bytes)
     return damaged
 
@@ -130,10 +136,11 @@ def read_record(folder: Path, manifest: Bundle) -> PlanRecord:
     return record
 
 
-def _check_format(number: object, path: Path) -> None:
-    if str(number) != str(FORMAT):
-        fix = "upgrade specc" if isinstance(number, int) and number > FORMAT else "compile the model again"
-        raise SpeccError(f"this has format {number!r:.40}; this specc reads format {FORMAT}", fix, place=str(path))
+def _check_format(number: object, path: Path, newest: int = FORMAT) -> None:
+    if str(number) not in map(str, range(1, newest + 1)):
+        fix = "upgrade specc" if isinstance(number, int) and number > newest else "compile the model again"
+        known = f"formats up to {newest}" if newest > 1 else "format 1"
+        raise SpeccError(f"this has format {number!r:.40}; this specc reads {known}", fix, place=str(path))
 
 
 def _damage(path: Path, listed: WeightFile) -> str:
@@ -151,14 +158,24 @@ def _damage(path: Path, listed: WeightFile) -> str:
 def _inconsistencies(manifest: Bundle) -> Iterator[str]:
     if not manifest.ranks:
         yield "it lists no ranks"
+    yield from (f"{name!r} is no tokenizer's file" for name in manifest.text_files if name not in TEXT_FILES)
     yield from (f'"{need.dim}" must be a multiple of 0' for need in manifest.requires if not need.multiple_of)
-    for tensor in (*manifest.inputs, *manifest.outputs):
+    defaults = {default.tensor.name: default.tensor for default in manifest.defaults}
+    for tensor in (*manifest.inputs, *manifest.outputs, *defaults.values()):
         if tensor.dtype and tensor.dtype not in DTYPES:
             yield f'"{tensor.name}" has the unknown type "{tensor.dtype}"'
     given = {port.name for rank in manifest.ranks for port in rank.outputs}
     yield from (f'no rank gives the output "{tensor.name}"' for tensor in manifest.outputs if tensor.name not in given)
     inputs, outputs = ({tensor.name: tensor for tensor in side} for side in (manifest.inputs, manifest.outputs))
+    decoder = manifest.decoder
+    taken = {decoder.tokens, decoder.mask, decoder.positions, decoder.span, *(cache.past for cache in decoder.caches)}
+    unknown = (taken - inputs.keys()) | (
+        {decoder.logits, *(cache.present for cache in decoder.caches)} - outputs.keys()
+    )
+    yield from (f'its decoder has "{name}", which the model does not have' for name in unknown if name)
     for index, rank in enumerate(manifest.ranks):
+        faults = (check_port(stored.port, defaults.get(stored.default)) for stored in rank.defaults)
+        yield from (f"a default on rank {index} {fault}" for fault in faults if fault)
         for ports, tensors in ((rank.inputs, inputs), (rank.outputs, outputs)):
             for port in ports:
                 if outputs and port.name not in tensors:  # the whole tensors are optional, but only all together

@@ -7,7 +7,7 @@ import onnx
 
 from specc.bundle.ports import Part, part_of, whole_length
 from specc.errors import SpeccError
-from specc.model.constant import numpy_type
+from specc.ir.constant import numpy_type
 from specc.schemas.bundle_pb2 import Bundle, Port, Tensor
 
 _Pieces = list[tuple[Part, onnx.TypeProto]]

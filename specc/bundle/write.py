@@ -2,36 +2,44 @@
 
 import json
 import re
+import shutil
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
+import xxhash
 from google.protobuf import json_format
 
+from specc.bundle.decoder import interface_of
 from specc.bundle.layouts import port_of
 from specc.bundle.read import FORMAT, MANIFEST
-from specc.bundle.record import record_bytes
+from specc.bundle.record.write import record_bytes
 from specc.bundle.weights import write_weights
 from specc.collector import collector_paused
 from specc.files import PathLike, whole_folder
+from specc.ir.graph import Value
+from specc.ir.inputs import names_of
+from specc.ir.source.fingerprint import fingerprinting
 from specc.lower.names import local_names
 from specc.lower.rank import rank_models
-from specc.lower.weights import Shelves
-from specc.model.fingerprint import fingerprinting
-from specc.model.graph import Value
+from specc.lower.weights import WeightGroups
 from specc.plan.batch import independent_batch
 from specc.plan.plan import Plan
-from specc.schemas.bundle_pb2 import Bundle, Requirement, Tensor
+from specc.schemas.bundle_pb2 import Bundle, Default, Tensor
 
 _RECORD = "plan.pb"
 _OWN_FILE = re.compile(rf"{MANIFEST}|{_RECORD}|rank\d+\.onnx|weights\d+-\d+\.bin|\.DS_Store")
 
 
-def write_bundle(plan: Plan, path: PathLike) -> None:
+def write_bundle(plan: Plan, path: PathLike, text_files: Mapping[str, Path] | None = None) -> None:
     """Whole or not at all, and the same bytes every time."""
     with whole_folder(path, "a bundle", _is_bundle) as folder:
-        manifest, shelves = write_graphs(plan, folder)
+        manifest, weight_groups = write_graphs(plan, lambda name, data: (folder / name).write_bytes(data))
         with fingerprinting(plan.graph.source) as fingerprint:
-            manifest.weights.extend(write_weights(shelves, folder))
-            manifest.fingerprint = fingerprint()
+            manifest.weights.extend(write_weights(weight_groups, folder))
+            manifest.fingerprint, manifest.model = fingerprint(), plan.graph.source.name
+        for name, source in (text_files or {}).items():
+            shutil.copyfile(source, folder / name)
+            manifest.text_files.append(name)
         fields = {"format": FORMAT, "requires": []} | json_format.MessageToDict(
             manifest, preserving_proto_field_name=True
         )
@@ -39,31 +47,59 @@ def write_bundle(plan: Plan, path: PathLike) -> None:
 
 
 @collector_paused()
-def write_graphs(plan: Plan, folder: Path) -> tuple[Bundle, Shelves]:
-    """All that does not take reading the weights."""
-    names, shelves = local_names(plan), Shelves(plan)
-    manifest = Bundle(
-        format=FORMAT,
-        requires=[Requirement(dim=name, multiple_of=multiple) for name, multiple in plan.requires.items()],
-        mesh=plan.spec.mesh,
-        inputs=map(_tensor, plan.graph.inputs),
-        outputs=map(_tensor, plan.graph.outputs),
-        fixed=plan.spec.fix,
-        plan=_RECORD,
-        batch=independent_batch(plan.graph, plan.splits.rules),
-    )
-    for rank, model in enumerate(rank_models(plan, names, shelves)):
+def write_graphs(plan: Plan, save: Callable[[str, bytes], object]) -> tuple[Bundle, WeightGroups]:
+    """All that does not take reading the weights. `save` is given each file's name and content."""
+    names, weight_groups, manifest = local_names(plan), WeightGroups(plan), _manifest(plan)
+    for rank, model in enumerate(rank_models(plan, names, weight_groups)):
         entry = manifest.ranks.add(model=f"rank{rank}.onnx", stage=plan.stage_axis.coordinate(rank))
         entry.inputs.extend(port_of(value.name, value.dims, plan.inputs[value], rank) for value in model.inputs)
         entry.outputs.extend(port_of(value.name, value.dims, layout, rank) for value, layout, _ in model.outputs)
-        (folder / entry.model).write_bytes(model.data)
-    (folder / _RECORD).write_bytes(record_bytes(plan, names))
-    return manifest, shelves
+        for value, layout, _ in model.defaults:
+            entry.defaults.add(default=value.name, port=port_of(names[value, layout], value.dims, layout, rank))
+        manifest.graphs.add(path=entry.model, bytes=len(model.data), checksum=xxhash.xxh3_128_hexdigest(model.data))
+        save(entry.model, model.data)
+    save(_RECORD, record_bytes(plan, names))
+    return manifest, weight_groups
+
+
+def _manifest(plan: Plan) -> Bundle:
+    graph, batch = plan.graph, independent_batch(plan.graph, plan.shardings.rules)
+    written = graph.source.proto.graph
+    manifest = Bundle(
+        format=FORMAT,
+        mesh=plan.spec.mesh,
+        inputs=map(_tensor, graph.inputs),
+        outputs=(_tensor(graph.values[info.name]) for info in written.output),
+        defaults=map(_default, graph.defaults),
+        fixed=plan.spec.fix,
+        plan=_RECORD,
+        batch=batch,
+        pads_batch=bool(batch),
+        broadcasts_rows=graph.broadcasts_rows,
+        decoder=interface_of(graph),
+    )
+    for name in plan.requires | graph.longest:
+        manifest.requires.add(dim=name, multiple_of=plan.requires.get(name, 1), at_most=graph.longest.get(name))
+    infos = {info.name: info for info in written.input}
+    for tensor in manifest.inputs:
+        for dim, length in enumerate(tensor.shape):
+            if length.symbol:
+                length.aliases.extend(name for name in names_of(infos[tensor.name], dim) if name != length.symbol)
+    return manifest
 
 
 def _tensor(value: Value) -> Tensor:
     shape = [Tensor.Length(size=n) if isinstance(n, int) else Tensor.Length(symbol=str(n)) for n in value.dims]
-    return Tensor(name=value.name, dtype=value.type_name, shape=shape, unknown_rank=value.shape is None)
+    is_optional = value.container is not None and value.container.HasField("optional_type")
+    return Tensor(
+        name=value.name, dtype=value.type_name, shape=shape, unknown_rank=value.sizes is None, is_optional=is_optional
+    )
+
+
+def _default(value: Value) -> Default:
+    if value.known is None:
+        return Default(tensor=_tensor(value))
+    return Default(tensor=_tensor(value), is_compiled_in=True, value=json.dumps(value.known.tolist()))
 
 
 def _is_bundle(folder: Path) -> bool:
@@ -72,5 +108,7 @@ def _is_bundle(folder: Path) -> bool:
         manifest = json.loads((folder / MANIFEST).read_bytes())
     except (OSError, ValueError):
         return False
-    is_manifest = isinstance(manifest, dict) and {"format", "ranks"} <= manifest.keys()
-    return is_manifest and all(_OWN_FILE.fullmatch(entry.name) for entry in folder.iterdir())
+    if not isinstance(manifest, dict) or not {"format", "ranks"} <= manifest.keys():
+        return False
+    copied = manifest["text_files"] if isinstance(manifest.get("text_files"), list) else []
+    return all(_OWN_FILE.fullmatch(entry.name) or entry.name in copied for entry in folder.iterdir())

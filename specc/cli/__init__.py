@@ -6,13 +6,14 @@ compiler inside `run`, so that `--help` answers at once.
 
 import argparse
 import importlib
+import io
 import os
 import sys
 import warnings
 from collections.abc import Sequence
 
 from specc.cli.about import add_about
-from specc.errors import OutsideError, SpeccError, SpeccWarning
+from specc.errors import INTERRUPTED, OutsideError, SpeccError, SpeccWarning, internal_error
 
 _COMMANDS: list[str] = [
     "inspect",
@@ -21,6 +22,7 @@ _COMMANDS: list[str] = [
     "compile",
     "verify",
     "run",
+    "generate",
     "explain",
     "export",
     "bench",
@@ -28,7 +30,6 @@ _COMMANDS: list[str] = [
     "train",
     "doctor",
 ]
-_INTERRUPTED = 130
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -44,6 +45,11 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    is_ascii = sys.getfilesystemencoding() == "ascii" and os.environ.get("PYTHONUTF8") != "1"
+    if arguments is None and is_ascii:  # names in models and paths are UTF-8
+        os.execve(sys.executable, sys.orig_argv, os.environ | {"PYTHONUTF8": "1"})
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     args = build_parser().parse_args(arguments)
     args.command_line = list(sys.argv[1:] if arguments is None else arguments)  # to start ranks with
     try:
@@ -60,7 +66,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _report(OutsideError(str(error) or "out of memory"))
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
-        return _INTERRUPTED
+        return INTERRUPTED
+    except Exception as error:
+        return _report(internal_error(error))
     return 0
 
 

@@ -8,7 +8,7 @@ from specc.cli.ranks import add_backend, add_inputs, add_tuning, on_ranks
 from specc.errors import OutsideError
 
 if TYPE_CHECKING:
-    from specc.api.bench import Benchmark
+    from specc.api.bench import Benchmark, GenerationTiming
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,21 +17,37 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_inputs(parser)
     add_tuning(parser)
     parser.add_argument("--runs", type=positive, default=20, metavar="N", help="timed calls (default: 20)")
+    parser.add_argument("--prompt-tokens", type=positive, metavar="N", help="a decoder's prompt (default: 128)")
+    parser.add_argument("--max-new-tokens", type=positive, metavar="N", help="what a decoder generates (default: 32)")
     add_json(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     from specc.api.backends import open_backend
-    from specc.api.bench import Workload, bench
+    from specc.api.bench import Workload, bench, bench_generation
 
     args.backend = args.backend or _parallel_backend(args.bundle)
-    workload = Workload(args.model, args.inputs, by_name(args.dim), args.provider, args.microbatches, args.runs)
+    workload = Workload(
+        args.model,
+        args.inputs,
+        by_name(args.dim),
+        by_name(args.input_shape),
+        args.provider,
+        args.microbatches,
+        args.runs,
+    )
 
     def work(reports: bool) -> None:
         with open_backend(args.backend, args.provider, args.threads) as backend:
             result = bench(args.bundle, backend, workload)
+        with open_backend(args.backend, args.provider, args.threads) as backend:  # so that no weight is held twice
+            generation = bench_generation(args.bundle, backend, args.prompt_tokens, args.max_new_tokens)
         if reports:
-            print_result(args, lambda: _data(result, args.backend), lambda: _text(result, args.backend))
+            print_result(
+                args,
+                lambda: _data(result, args.backend) | {"generation": generation and generation._asdict()},
+                lambda: _text(result, args.backend) + _generation_text(generation),
+            )
 
     on_ranks(args, work)
 
@@ -39,8 +55,8 @@ def run(args: argparse.Namespace) -> None:
 def _parallel_backend(bundle: str) -> str:
     """Local ranks take turns, which says little about speed. So MPI is the default where each rank has a core."""
     from specc.api.backends import open_programs
-    from specc.runtime.launch import is_launched, mpiexec
-    from specc.runtime.ort import usable_cores
+    from specc.runtime.backends.launch import is_launched, mpiexec
+    from specc.runtime.backends.ort import usable_cores
 
     if is_launched():
         return "mpi"
@@ -63,7 +79,7 @@ def _data(result: "Benchmark", backend: str) -> dict[str, Any]:
 
 
 def _text(result: "Benchmark", backend: str) -> str:
-    from specc.runtime.samples import lengths_text
+    from specc.verification.samples import lengths_text
 
     at = f" at {lengths_text(result.dims)}" if result.dims else ""
     turns = ", where the ranks take turns" if backend == "local" and len(result.ranks) > 1 else ""
@@ -85,6 +101,15 @@ def _text(result: "Benchmark", backend: str) -> str:
     lines += ["", f"{'rank':10}{'compute':>13}{'transfers':>13}"]
     lines += [f"{rank:<10}{''.join(map(_ms, times))}" for rank, times in enumerate(result.ranks)]
     return "\n".join(lines)
+
+
+def _generation_text(timing: "GenerationTiming | None") -> str:
+    if timing is None:
+        return ""
+    return (
+        f"\n\ngenerating {timing.new_tokens} tokens after a prompt of {timing.prompt_tokens}: "
+        f"{timing.tokens_per_second:.1f} tokens a second, the first after {timing.first_token_seconds * 1000:.1f} ms"
+    )
 
 
 def _ms(seconds: float) -> str:

@@ -25,7 +25,7 @@ def run(args: argparse.Namespace) -> None:
     from specc.api.calibrate import calibrate
     from specc.cost.profiles import profile_data, profile_text
     from specc.files import whole_file
-    from specc.runtime.launch import is_launched
+    from specc.runtime.backends.launch import is_launched
     from specc.spec.validate import check_ranks
 
     check_ranks([args.devices], "--devices")
@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> None:
     def work(reports: bool) -> None:
         with open_backend(args.backend, args.provider, args.threads) as backend:
             hardware = calibrate(backend)
-            with backend.job.together():
+            with backend.job.raise_on_all():
                 if reports:
                     with whole_file(args.output) as file:
                         file.write_text(profile_text(hardware), encoding="utf-8")
@@ -45,7 +45,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _text(hardware: "Hardware", path: str) -> str:
-    from specc.report.units import bytes_text, seconds_text
+    from specc.report.text import bytes_text, seconds_text
 
     links = (("inside host", hardware.inside_host), ("between", hardware.between_hosts))
     rows = [

@@ -3,24 +3,22 @@
 import argparse
 
 import specc
-from specc.cli.options import add_hardware, add_json, bound_dim, by_name, print_result
+from specc.cli.options import add_hardware, add_json, add_lengths, length_options, print_result
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("bundle", metavar="DIR", help="the bundle's folder")
+    parser.add_argument("bundle", metavar="DIR", help="a bundle's folder, or an Ascend package's")
     subject = parser.add_mutually_exclusive_group()
     subject.add_argument("--node", metavar="NAME", help="one node, with the other ways to split it and their costs")
     subject.add_argument("--tensor", metavar="NAME", help="trace where a tensor's layout came from")
     subject.add_argument("--diff", metavar="OTHER", help="compare with another bundle")
     parser.add_argument("--html", metavar="FILE", help="also write the whole plan as one offline page")
-    parser.add_argument(
-        "--dim", type=bound_dim, action="append", metavar="NAME=SIZE", help="the length to cost a symbolic dimension at"
-    )
+    add_lengths(parser, "the length to cost a symbolic dimension at")
     add_hardware(parser)
     add_json(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     options = {flag: getattr(args, flag) for flag in ("node", "tensor", "diff", "html", "hardware")}
-    explanation = specc.explain(args.bundle, dim=by_name(args.dim), **options)
+    explanation = specc.explain(args.bundle, **length_options(args), **options)
     print_result(args, explanation.as_dict, explanation.__str__)

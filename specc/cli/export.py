@@ -5,10 +5,23 @@ import dataclasses
 import shlex
 from typing import TYPE_CHECKING
 
-from specc.cli.options import add_json, assignment, by_name, length, positive, print_result
+from specc.cli.options import (
+    add_input_shape,
+    add_json,
+    assignment,
+    length,
+    length_options,
+    positive,
+    print_result,
+)
 
 if TYPE_CHECKING:
     from specc.api.export import Exported
+
+_OPTIONS = (
+    *("soc", "max_length", "precision", "keep_dtype", "keep_dtype_from", "weights", "fuse", "aipp", "memory"),
+    *("opset", "host_cpu", "atc_flags", "jobs", "timeout"),
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,10 +35,32 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME=SIZE[,SIZE...]",
         help="bind a symbolic dimension; lists pair up by position, and give a variant each",
     )
+    add_input_shape(parser)
+    parser.add_argument(
+        "--max-length", type=positive, metavar="N", help="for a decoder, the most tokens of a prompt and its answer"
+    )
     parser.add_argument(
         "--precision", metavar="MODE", help="ATC's precision_mode_v2 (origin from the 910B1 on, or fp16)"
     )
-    parser.add_argument("--opset", type=positive, default=17, metavar="N", help="the segments' opset, 11 to 18 (17)")
+    parser.add_argument(
+        "--keep-dtype", action="append", default=[], metavar="GLOB", help="keep these nodes out of float16"
+    )
+    parser.add_argument("--keep-dtype-from", metavar="X.npz", help="and those that near its limit on these inputs")
+    parser.add_argument("--weights", choices=["inputs", "constants"], help="how the models get their weights")
+    parser.add_argument("--fuse", action="store_true", help="use those of Huawei's fused operators that ATC accepts")
+    parser.add_argument("--aipp", metavar="FILE", help="AIPP's settings, for taking 8-bit images")
+    parser.add_argument("--memory", metavar="SIZE", help="what each NPU has, such as 32GiB")
+    parser.add_argument("--opset", type=positive, metavar="N", help="the segments' opset, 11 to 18 (17)")
+    parser.add_argument("--host-cpu", metavar="CPU", help="build for NPUs in an aarch64 or an x86_64 host")
+    parser.add_argument(
+        "--atc-flag",
+        dest="atc_flags",
+        action="append",
+        default=[],
+        type=_flag,
+        metavar="NAME=VALUE",
+        help="a further flag for ATC",
+    )
     parser.add_argument("--jobs", type=positive, default=1, metavar="N", help="ATC processes at once (1)")
     parser.add_argument("--timeout", type=float, default=3600, metavar="SECONDS", help="the limit for each (3600)")
     parser.add_argument("--no-build", action="store_true", help="write the segments and build.sh, and do not run ATC")
@@ -35,9 +70,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from specc.api.export import export
 
-    options = {name: getattr(args, name) for name in ("soc", "precision", "opset", "jobs", "timeout")}
-    exported = export(args.bundle, args.output, dim=by_name(args.dim), build=not args.no_build, **options)
+    options = {name: getattr(args, name) for name in _OPTIONS}
+    exported = export(args.bundle, args.output, build=not args.no_build, **length_options(args), **options)
     print_result(args, lambda: dataclasses.asdict(exported) | {"path": str(exported.path)}, lambda: _summary(exported))
+
+
+def _flag(text: str) -> str:
+    return f"--{text.removeprefix('--')}"
 
 
 def _sizes(text: str) -> tuple[str, list[int]]:
@@ -46,11 +85,18 @@ def _sizes(text: str) -> tuple[str, list[int]]:
 
 
 def _summary(exported: "Exported") -> str:
+    from specc.report.text import bytes_text
+
     lines = [f"{exported.path}: {exported.ranks} x {exported.soc}, precision {exported.precision}"]
     lines += [
         "variant " + " ".join(f"{name}={size}" for name, size in dims.items()) for dims in exported.variants if dims
     ]
-    lines.append(f"segments: {exported.segments}; .om models: {exported.models}, {exported.built} of them built now")
+    on_host = f"; segments on the host: {exported.on_host}" if exported.on_host else ""
+    lines += [
+        f"builds: {exported.segments}; .om models: {exported.models}, {exported.built} of them built now{on_host}",
+        f"launches a call: {exported.launches}; collectives a call: {exported.collectives}",
+        f"memory of the fullest NPU: {bytes_text(exported.memory)}, of which weights {bytes_text(exported.weights)}",
+    ]
     if exported.models < exported.segments:
         lines.append(f"to build them, on a machine with CANN: sh {shlex.quote(str(exported.path / 'build.sh'))}")
     return "\n".join(lines)

@@ -3,7 +3,7 @@
 import argparse
 
 import specc
-from specc.cli.options import add_bindings, add_json, add_model, by_name, print_result
+from specc.cli.options import add_bindings, add_json, add_model, by_name, length_options, print_result
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,5 +15,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from specc.report.inspect import inspection_text
 
-    data = specc.inspect(args.model, dim=by_name(args.dim), fix=by_name(args.fix))
+    data = specc.inspect(args.model, fix=by_name(args.fix), **length_options(args))
     print_result(args, lambda: data, lambda: inspection_text(data))

@@ -7,7 +7,8 @@ from typing import Any
 
 from specc.errors import UsageError, printable
 
-_PLAN_FLAGS = ("spec", "tp", "dp", "pp", "sequence_parallel", "devices", "soc", "hardware")
+_PLAN_FLAGS = ("dump_passes", "spec", "tp", "dp", "pp", "devices", "soc", "hardware", "reduce_in")
+_TP_FLAGS = ("sequence_parallel", "expert_parallel")
 _SEARCH_FLAGS = ("auto", "memory", "objective", "time_limit")
 
 
@@ -38,7 +39,7 @@ def by_name(assignments: Iterable[tuple[str, Any]] | None) -> dict[str, Any]:
 
 def add_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "model", metavar="MODEL", help=".onnx, ONNX text, JSON, textproto, or hf://owner/repo/path.onnx"
+        "model", metavar="MODEL", help=".onnx, ONNX text, JSON, textproto, a folder, or hf://owner/repo[/path]"
     )
 
 
@@ -50,8 +51,28 @@ def print_result(args: argparse.Namespace, data: Callable[[], Any], text: Callab
     print(json.dumps(data(), indent=2) if args.json else "\n".join(map(printable, text().split("\n"))))
 
 
+def add_lengths(flags: argparse._ActionsContainer, purpose: str) -> None:
+    flags.add_argument("--dim", type=_bound_dim, action="append", metavar="NAME=SIZE", help=purpose)
+    add_input_shape(flags)
+
+
+def add_input_shape(flags: argparse._ActionsContainer) -> None:
+    flags.add_argument(
+        "--input-shape",
+        type=_shapes,
+        action="extend",
+        metavar="NAME:1,3,48,320",
+        help="the same for a whole input; -1 leaves a dimension open",
+    )
+
+
+def length_options(args: argparse.Namespace) -> dict[str, Any]:
+    """`--dim` and `--input-shape`, as the Python API's keywords."""
+    return {"dim": by_name(args.dim), "input_shape": by_name(args.input_shape)}
+
+
 def add_bindings(flags: argparse._ActionsContainer) -> None:
-    flags.add_argument("--dim", type=bound_dim, action="append", metavar="NAME=SIZE", help="bind a symbolic dimension")
+    add_lengths(flags, "bind a symbolic dimension")
     flags.add_argument("--fix", type=assignment, action="append", metavar="NAME=VALUE", help="make an input constant")
 
 
@@ -62,10 +83,13 @@ def add_plan(parser: argparse.ArgumentParser) -> None:
     plan.add_argument("--dp", type=positive, metavar="N", help="split the batch over N ranks")
     plan.add_argument("--pp", type=positive, metavar="N", help="make N pipeline stages")
     plan.add_argument("--sequence-parallel", action="store_true", help="with --tp, split norms and residuals too")
+    plan.add_argument("--expert-parallel", action="store_true", help="with --tp, give each rank whole experts")
     plan.add_argument("--devices", type=positive, metavar="N", help="the number of devices")
     add_bindings(plan)
+    plan.add_argument("--reduce-in", choices=("float32",), help="the type of 16-bit products' partial sums")
     plan.add_argument("--soc", metavar="NAME", help="use only this Ascend chip's collectives")
     add_hardware(plan)
+    plan.add_argument("--dump-passes", metavar="DIR", help="write the graph after each pass, as text")
     plan.add_argument("--auto", action="store_true", help="search for the best mesh, stages and layouts")
     plan.add_argument("--memory", metavar="SIZE", help="with --auto, what each device has, such as 32GiB")
     plan.add_argument("--objective", choices=("latency", "throughput"), help="for --auto (default: latency)")
@@ -78,6 +102,12 @@ def add_hardware(flags: argparse._ActionsContainer) -> None:
     )
 
 
+def add_tokenizer(parser: argparse.ArgumentParser, default: str) -> None:
+    parser.add_argument(
+        "--tokenizer", metavar="PATH", help=f"a tokenizer.json, its folder or hf://owner/repo (default: {default})"
+    )
+
+
 def add_emit_spec(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--emit-spec", metavar="FILE", help="write the annotations, with those chosen for you, as a spec"
@@ -86,12 +116,21 @@ def add_emit_spec(parser: argparse.ArgumentParser) -> None:
 
 def plan_options(args: argparse.Namespace) -> dict[str, Any]:
     """The flags of `add_plan`, as the Python API's keywords."""
-    return {flag: getattr(args, flag) for flag in _PLAN_FLAGS + _SEARCH_FLAGS} | {
-        "dim": by_name(args.dim),
-        "fix": by_name(args.fix),
-    }
+    plain = {flag: getattr(args, flag) for flag in _PLAN_FLAGS + _TP_FLAGS + _SEARCH_FLAGS}
+    return plain | length_options(args) | {"fix": by_name(args.fix)}
 
 
-def bound_dim(text: str) -> tuple[str, int]:
+def _bound_dim(text: str) -> tuple[str, int]:
     name, size = assignment(text)
     return name, length(size)
+
+
+def _shapes(text: str) -> list[tuple[str, list[int]]]:
+    """As ATC spells them: `x:1,3,48,320;mask:1,-1`. A name may have colons of its own."""
+    shapes = []
+    for name, colon, lengths in (part.strip().rpartition(":") for part in text.split(";") if part.strip()):
+        if not name or not colon:
+            raise argparse.ArgumentTypeError(f"expected NAME:1,3,48,320, not {text!r}")
+        numbers = [number.strip() for number in lengths.split(",")] if lengths else []
+        shapes.append((name, [-1 if number == "-1" else length(number) for number in numbers]))
+    return shapes

@@ -4,8 +4,8 @@ import argparse
 import json
 from dataclasses import asdict
 
-from specc.cli.options import add_json, by_name, print_result
-from specc.cli.ranks import add_backend, add_inputs, on_ranks
+from specc.cli.options import add_json, length_options, print_result
+from specc.cli.ranks import add_backend, add_emulation, add_inputs, add_microbatches, on_ranks
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,18 +15,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--tolerance", type=float, metavar="T", help="a share of the largest reference value (default: 1e-4 or 1e-2)"
     )
-    parser.add_argument("--emulate-float16", action="store_true", help="round a package's tensors to float16")
+    add_emulation(parser)
+    add_microbatches(parser)
     add_json(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     from specc.api.verify import verify
-    from specc.runtime.verify import DifferenceError
+    from specc.verification.compare import DifferenceError
 
     def work(reports: bool) -> None:
         try:
-            options = {"dim": by_name(args.dim), "backend": args.backend, "emulate_float16": args.emulate_float16}
-            result = verify(args.bundle, args.model, args.inputs, args.tolerance, **options)
+            options = {flag: getattr(args, flag) for flag in ("backend", "emulate_float16", "microbatches")}
+            result = verify(args.bundle, args.model, args.inputs, args.tolerance, **options, **length_options(args))
         except DifferenceError as error:
             if args.json and reports:
                 first = error.first and asdict(error.first)

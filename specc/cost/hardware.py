@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from specc.ir.collectives import Collective
 from specc.layout.mesh import Axis
 
 
@@ -59,4 +60,4 @@ class Hardware:
 
 def rounds_of(op: str, members: int) -> int:
     """By recursive halving and doubling. An AllReduce does both."""
-    return math.ceil(math.log2(members)) * (2 if op == "AllReduce" else 1)
+    return math.ceil(math.log2(members)) * (2 if op == Collective.ALL_REDUCE else 1)

@@ -9,10 +9,10 @@ from pathlib import Path
 from specc.cost.hardware import Hardware, Link
 from specc.errors import SpeccError, UsageError
 from specc.files import PathLike
-from specc.spec.document import parse
-from specc.spec.item import Item
 from specc.spec.limits import MOST_BYTES
-from specc.spec.units import parse_bytes
+from specc.spec.text.document import parse
+from specc.spec.text.item import Item
+from specc.spec.text.units import parse_bytes
 
 FORMAT = 1
 
@@ -97,7 +97,9 @@ def read_profile(item: Item) -> Hardware:
     given = item.entries("a hardware profile", "{format: 1, name: ...}")
     if "format" in given and (found := given["format"].number("`format`")) > FORMAT:
         raise SpeccError(f"this profile has format {found}, newer than {FORMAT}", "upgrade specc", place=item.place)
-    given = _entries(item, "a hardware profile", list(profile_data(DEFAULT)), optional=("format", "source"))
+    given = _entries(
+        item, "a hardware profile", [*profile_data(DEFAULT), "probe"], optional=("format", "source", "probe")
+    )
     try:
         memory = parse_bytes(given["memory"].name("`memory`"))
     except UsageError as error:

@@ -4,10 +4,11 @@ import math
 from collections.abc import Mapping
 
 from specc.cost.hardware import Work
+from specc.ir.constant import bits_of
+from specc.ir.graph import Node, Value
+from specc.ir.schema import MIXTURES
 from specc.layout.layout import Layout
 from specc.layout.size import Shape, evaluate, product
-from specc.model.constant import bits_of
-from specc.model.graph import Node, Value
 from specc.rules.rule import Kind, Rule
 
 
@@ -29,7 +30,7 @@ def copying(size: float) -> Work:
     return Work(kernels=1, bytes=2 * size)
 
 
-class Meter:
+class WorkCounter:
     """Measures at given lengths of the symbolic dimensions. Those left out count as their assumed length."""
 
     def __init__(self, lengths: Mapping[str, int] | None = None) -> None:
@@ -54,7 +55,7 @@ class Meter:
             self.bytes(value, rule.layout(tensor, assignment) if tensor else Layout.replicated(value.rank), rank)
             if value
             else 0
-            for value, tensor in zip(node.reads + node.outputs, rule.operands + rule.results, strict=True)
+            for value, tensor in zip(node.reads + node.writes, rule.operands + rule.results, strict=True)
         ]
         read, written = sizes[: len(node.reads)], sum(sizes[len(node.reads) :])
         if node.op in _READ_WHAT_THEY_GIVE:
@@ -75,11 +76,21 @@ class Meter:
         if node.op.endswith("Attention") and first.rank > 2:
             projections = 6 * made * self._count(first.dims[-1:]) if rule.features else 0
             return projections + 4 * made * self._key_length(node)
+        if node.op in MIXTURES:
+            return 2 * self._count(first.dims[:-1]) * int(node.attrs.get("k", 1)) * self._expert_size(node)
         if node.op == "Einsum":
             return 2 * self._count(rule.sizes) * any(loop.kind is Kind.REDUCED for loop in rule.loops)
         if "MatMul" in node.op or "Gemm" in node.op:
             return 2 * made * self._count(_contracted(first, rule))
         return 0
+
+    def _expert_size(self, node: Node) -> int:
+        """The weights of one expert."""
+        stacks = [value for value in node.operands if value.from_weights and value.rank > 2]
+        if node.op == "QMoE":
+            stacks = [node.input(index) for index in (2, 5, 8) if node.has_input(index)]
+        per_byte = 8 // node.attrs.get("expert_weight_bits", 4) if node.op == "QMoE" else 1
+        return int(per_byte * sum(self._count(value.dims[1:]) for value in stacks))
 
     def _key_length(self, node: Node) -> int:
         """The sequence is the last dimension but one of queries, keys and caches. The longest stands for the keys'."""

@@ -127,9 +127,9 @@ def digits(cuts: Cuts, length: Size) -> list[Factor]:
 def in_order(cuts: Iterable[Cut]) -> Cuts:
     """Major first."""
 
-    def key(cut: Cut) -> tuple[int, float, int]:
+    def key(cut: Cut) -> tuple[int, float, int, Axes]:
         monomial, coefficient = terms(cut.outer)[0]
-        return len(monomial), float(coefficient), cut.size
+        return len(monomial), float(coefficient), cut.size, cut.axes  # cuts of a factor of 1 share a place
 
     return tuple(sorted(cuts, key=key))
 

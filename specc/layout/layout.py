@@ -2,9 +2,12 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from specc.layout.cut import Cut, Cuts, factors, fit, local_length, tidy
+import numpy as np
+from numpy.typing import NDArray
+
+from specc.layout.cut import Cut, Cuts, factors, fit, held_indices, local_length, tidy
 from specc.layout.mesh import Axes, Axis, Mesh, are_independent, count_of, unordered
 from specc.layout.size import Shape, evaluate
 
@@ -136,3 +139,19 @@ def _divided(cuts: list[Placed], others: list[Placed], strides: list[int]) -> li
             (at for on, other in others if on == dim for at in (other.outer, other.end)), strides
         )
     ]
+
+
+def slice_of(
+    block: NDArray[Any], layout: Layout, shape: tuple[int, ...], rank: int, first_row: int = 0
+) -> NDArray[Any]:
+    """What `rank` holds of a block of a tensor's rows."""
+    for dim, cuts in enumerate(layout.dims):
+        if cuts:
+            indices = held_indices(cuts, shape[dim], rank)
+            if dim == 0:
+                indices = indices[slice(*np.searchsorted(indices, [first_row, first_row + len(block)]))] - first_row
+            if len(indices) and indices[-1] - indices[0] == len(indices) - 1:
+                block = block[(slice(None),) * dim + (slice(indices[0], indices[-1] + 1),)]
+            else:
+                block = block.take(indices, dim)
+    return block

@@ -135,3 +135,7 @@ class Mesh:
     def __str__(self) -> str:
         named = " x ".join(f"{name}={size}" for name, size in self.sizes)
         return named or f"{self.devices} device{'s' * (self.devices != 1)}"
+
+
+def divisors(number: int) -> list[int]:
+    return [divisor for divisor in range(1, number + 1) if number % divisor == 0]

@@ -1,9 +1,11 @@
 """Lengths of dimensions: integers, or polynomials in symbols that are never negative."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+import struct
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from fractions import Fraction
 from functools import lru_cache
+from numbers import Integral
 from typing import Literal, NamedTuple
 
 from specc.errors import SpeccError
@@ -15,6 +17,9 @@ _LONGEST_FORMULA = 500  # characters
 _MOST_TERMS = 10_000
 
 
+Function = Literal["Min", "Max", "Div", "Broadcast", "Scale"]
+
+
 class UndecidableError(Exception):
     """The answer depends on what the symbols will be."""
 
@@ -23,7 +28,7 @@ class Symbol(NamedTuple):
     """An input's dimension, one that only running tells (`opaque`), or a function of two sizes."""
 
     name: str
-    kind: Literal["input", "opaque", "Min", "Max", "Div"] = "input"
+    kind: Literal["input", "opaque"] | Function = "input"
     operands: tuple["Size", ...] = ()
 
 
@@ -48,10 +53,10 @@ class Polynomial:
         return isinstance(other, Polynomial) and self.terms == other.terms
 
     def __add__(self, other: "Size") -> "Size":
-        return _from_terms([*self.terms, *terms(other)])
+        return _from_terms([*self.terms, *terms(other)]) if isinstance(other, _SIZES) else NotImplemented
 
     def __mul__(self, other: "Size") -> "Size":
-        return _multiply(self, other)
+        return _multiply(self, other) if isinstance(other, _SIZES) else NotImplemented
 
     def __neg__(self) -> "Size":
         return self * -1
@@ -70,6 +75,7 @@ class Polynomial:
 
 
 Size = int | Polynomial
+_SIZES = (int, Polynomial, Integral)  # a length times 0.5 is no length
 Shape = tuple[Size, ...]
 
 
@@ -163,6 +169,12 @@ def maximum(left: Size, right: Size) -> Size:
         return left if at_least(left, right) else right
     if not (at_least(left, 0) or at_least(right, 0)):
         raise UndecidableError
+    if right == 0 and (found := _shifted_atom(left)) and found[1] < 0:  # keeps a chain of convolutions short
+        (_, kind, (first, second)), shift = found
+        if kind == "Div" and isinstance(second, int):
+            return floor_divide(maximum(first + shift * second, 0), second)
+        if kind == "Max" and 0 in (first, second):
+            return maximum(first + second + shift, 0)
     return _apply("Max", *sorted((left, right), key=str))
 
 
@@ -173,7 +185,49 @@ def floor_divide(dividend: Size, divisor: Size) -> Size:
         raise UndecidableError
     if isinstance(dividend, int) and isinstance(divisor, int):
         return dividend // divisor
+    if isinstance(divisor, int) and (found := _shifted_atom(dividend)):
+        (_, kind, (first, second)), shift = found
+        if kind == "Div" and isinstance(second, int):
+            return floor_divide(first + shift * second, second * divisor)
     return _apply("Div", dividend, divisor)
+
+
+def ceil_divide(dividend: Size, divisor: int) -> Size:
+    """Of a dividend that counts as 0 where it is negative."""
+    return floor_divide(maximum(dividend + (divisor - 1), 0), divisor)
+
+
+def broadcast_of(left: Size, right: Size) -> Size:
+    """The length that two symbolic ones broadcast to. Either may turn out to be 1."""
+    first, *others = sorted({*broadcast_parts(left), *broadcast_parts(right)}, key=str)
+    for other in others:
+        first = _apply("Broadcast", first, other)
+    return first
+
+
+def broadcast_parts(size: Size) -> Iterator[Size]:
+    """The lengths that were broadcast to give this one, or else itself."""
+    match terms(size):
+        case [([Symbol(kind="Broadcast", operands=operands)], 1)]:
+            yield from (part for operand in operands for part in broadcast_parts(operand))
+        case _:
+            yield size
+
+
+def scaled(size: Size, scale: float) -> Size:
+    """The product in float32, rounded down. A power of two is taken to be exact, as it is for lengths up to 2**24."""
+    if isinstance(size, int):
+        return int(_float32(_float32(size) * scale))
+    if math.frexp(scale)[0] == 0.5:
+        numerator, denominator = scale.as_integer_ratio()
+        return floor_divide(size * numerator, denominator)
+    (bits,) = struct.unpack("i", struct.pack("f", scale))
+    return as_size(Symbol(f"scale({size},{scale:.9g})", "Scale", (size, bits)))
+
+
+def scale_of(bits: Size) -> float:
+    """The float32 that the second operand of a `Scale` holds."""
+    return float(struct.unpack("f", struct.pack("i", bits))[0])
 
 
 def evaluate(size: Size, lengths: Mapping[str, int] | None = None) -> int:
@@ -190,12 +244,34 @@ def shape_text(shape: Iterable[Size] | None) -> str:
 def _evaluate_atom(atom: Symbol, lengths: Mapping[str, int]) -> int:
     if not atom.operands:
         return lengths.get(atom.name, ASSUMED_LENGTH)
-    left, right = (evaluate(operand, lengths) for operand in atom.operands)
-    return left // max(right, 1) if atom.kind == "Div" else min(left, right) if atom.kind == "Min" else max(left, right)
+    return int(_FUNCTIONS[atom.kind](*(evaluate(operand, lengths) for operand in atom.operands)))
 
 
-def _apply(kind: Literal["Min", "Max", "Div"], *operands: Size) -> Size:
+_FUNCTIONS: dict[str, Callable[[int, int], int]] = {
+    "Min": min,
+    "Max": max,
+    "Div": lambda dividend, divisor: dividend // max(divisor, 1),
+    "Broadcast": lambda left, right: right if left == 1 else left,
+    "Scale": lambda length, bits: evaluate(scaled(length, scale_of(bits))),
+}
+
+
+def _float32(number: float) -> float:
+    return float(struct.unpack("f", struct.pack("f", number))[0])
+
+
+def _apply(kind: Function, *operands: Size) -> Size:
     return as_size(Symbol(f"{kind.lower()}({operands[0]},{operands[1]})", kind, operands))
+
+
+def _shifted_atom(size: Size) -> tuple[Symbol, int] | None:
+    """The function and the number, if the size is their sum."""
+    match terms(size):
+        case [([atom], 1)] if atom.operands:
+            return atom, 0
+        case [([atom], 1), ((), int(shift))] if atom.operands:
+            return atom, shift
+    return None
 
 
 def _from_terms(parts: Iterable[tuple[Monomial, Coefficient]]) -> Size:

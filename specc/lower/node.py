@@ -1,87 +1,143 @@
 """Emitting one rank's share of one node."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from fractions import Fraction
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
+import onnx
 
+from specc.ir.constant import numpy_type
+from specc.ir.graph import Node, Value
+from specc.ir.schema import EXPERTS, SPECC, input_positions
+from specc.ir.write import write_attributes
 from specc.layout.cut import held_indices
-from specc.layout.mesh import position
+from specc.layout.layout import Layout
+from specc.layout.mesh import Axes, position
 from specc.layout.size import Shape, Size
-from specc.lower.emitter import PerRank, RankEmitter
+from specc.lower.body import LocalBody
+from specc.lower.builder import PerRank, RankBuilder
 from specc.lower.steps import emit_step
 from specc.lower.transfer import emit_transfer
-from specc.model.constant import numpy_type
-from specc.model.inline import renamed
-from specc.model.schema import SPECC, input_positions
-from specc.plan.actions import Compute, Held, exchange_step, halo
-from specc.rules.local import zero_unless
+from specc.plan.reshard.steps import ReshardStep
+from specc.plan.schedule.actions import Compute, ShardedValue, exchange_step, halo
+from specc.rules.local import widened, zero_unless
+from specc.rules.rule import Rule
+
+
+class Tensors(Protocol):
+    """Where a node finds its operands: in a rank's graph, or in a body."""
+
+    def read(self, held: ShardedValue) -> str | None:
+        """`None` for an empty piece."""
+
+    def read_row(self, held: ShardedValue, row: int) -> str: ...
+
+    def dtype(self, held: ShardedValue) -> int: ...
 
 
 class LocalNode:
     """The `Local` that a rule's `localise` function is given."""
 
-    def __init__(self, emit: RankEmitter, action: Compute, read: Callable[[Held], str | None]) -> None:
-        self.emit, self.action, self.read = emit, action, read
+    def __init__(self, emit: RankBuilder, action: Compute, tensors: Tensors) -> None:
+        self.emit, self.action, self.tensors = emit, action, tensors
         self.node, self.rule, self.assignment = action.node, action.rule, action.assignment
         self._inputs: dict[int, str] = {}
+        self._carried = {at: it.layout.partial for at, it in enumerate(action.operands) if it and it.layout.partial}
+        held = filter(None, action.operands + action.results) if self._carried else ()
+        self._is_wide = (self.rule.in_float32 and self.rule.is_shared(self.assignment)) or any(
+            tensors.dtype(it) != it.value.dtype for it in held
+        )
 
     def run(self, names: Sequence[str]) -> Sequence[str | None]:
         """The results. They may have the `names` that they are to get."""
-        if self.assignment.is_replicated and self.rule.fixed is None:
+        is_split = not self.assignment.is_replicated or self.rule.fixed is not None or self.node.op == EXPERTS
+        if not is_split and not self._carried:
             return self._as_it_is(names)
         if self.emit.is_empty(self.assignment, self.rule.sizes):
             return [held and self._contributing_nothing(held) for held in self.action.results]
         if transfer := halo(self.rule, self.assignment):
             image = self.action.operands[0]
             assert image is not None
-            self._inputs[0] = emit_transfer(self.emit, self.read(image), transfer, image.value.dtype) or ""
+            self._take(0, emit_transfer(self.emit, self.tensors.read(image), transfer, image.value.dtype))
         if axes := self.rule.reduced_axes(self.assignment):
-            for index in filter(self.node.has_input, self.rule.once):
-                is_first = self.emit.per_rank_constant(lambda rank: np.array(position(axes, rank) == 0))
-                self._inputs[index] = zero_unless(self.emit, is_first, self.input(index), self.node.input(index).dtype)
-        if self.rule.localise is None:
+            self._count_once(self.rule.bias_operands, axes)
+        for index, axes in list(self._carried.items())[:1]:
+            addends = next((group for group in self.rule.linear if index in group), ())
+            self._count_once([other for other in addends if other not in self._carried], axes)
+        localise = self.rule.localise if self._is_wide or is_split else None
+        if localise is None and not self._is_wide:
             return self._as_it_is(names)
-        results = self.rule.localise(self)
-        return [results] if isinstance(results, str) else results
+        results = localise(self) if localise else self.again()
+        return [
+            self.emit.cast(tensor, self._working_type(held.value), held.value.dtype)
+            if held and not held.layout.partial
+            else tensor
+            for held, tensor in zip(
+                self.action.results, [results] if isinstance(results, str) else results, strict=False
+            )
+        ]
+
+    def _count_once(self, operands: Iterable[int], axes: Axes) -> None:
+        """Makes them zero on all but the first rank of a sum over `axes`."""
+        for index in filter(self.node.has_input, operands):
+            is_first = self.emit.per_rank_constant(lambda rank: np.array(position(axes, rank) == 0))
+            self._inputs[index] = zero_unless(self.emit, is_first, self.input(index), self.dtype(index))
+
+    def _working_type(self, value: Value) -> int:
+        return widened(value.dtype) if self._is_wide else value.dtype
 
     def _as_it_is(self, names: Sequence[str]) -> Sequence[str]:
-        source, inputs = self.node.proto, [self.input(index) for index in range(len(self.node.reads))]
-        if self.node.captured:
-            outer = {
-                value.name: name for value, name in zip(self.node.captured, inputs[len(source.input) :], strict=True)
-            }
-            source = renamed(source, lambda name: outer.get(name, name))
-        self.emit.graph.node.add(
-            op_type=source.op_type,
-            domain=self.node.domain or None,
-            name=self.emit.node_name(self.node.name),
-            input=inputs[: len(source.input)],
+        node, inputs = self.node, [self.input(index) for index in range(len(self.node.reads))]
+        outer = dict(zip(node.captured, inputs[len(node.inputs) :], strict=True)) if node.captured else None
+        self.emit.proto.node.add(
+            op_type=node.op,
+            domain=node.domain or None,
+            name=self.emit.node_name(node.name),
+            input=inputs[: len(node.inputs)],
             output=names,
-            attribute=source.attribute,
+            attribute=write_attributes(node, outer).values() if node.settings else None,
         )
         if self.node.domain == SPECC:  # it ends a segment
             self.emit.collectives += 1
-            self.emit.types.update((name, (v.dtype, v.shape)) for name, v in zip(names, self.node.results, strict=True))
+            self.emit.types.update((name, (v.dtype, v.sizes)) for name, v in zip(names, self.node.results, strict=True))
         return names
 
-    def _contributing_nothing(self, held: Held) -> str | None:
+    def _contributing_nothing(self, held: ShardedValue) -> str | None:
         """An empty piece stays empty. A partial result gets its reduction's identity."""
         value, layout, _ = held
         if self.emit.is_empty(layout, value.dims):
             return None
-        identity = _identity(layout.reduction, numpy_type(value.dtype))
-        return self.emit.filled(identity, value.dtype, self.emit.local_shape(layout, value.dims))
+        dtype = self._working_type(value)
+        return self.emit.filled(
+            _identity(layout.reduction, numpy_type(dtype)), dtype, self.emit.local_shape(layout, value.dims)
+        )
 
     def input(self, index: int = 0) -> str:
         if index not in self._inputs:
             held = self.action.operands[index]
-            self._inputs[index] = (held and self.read(held)) or ""
+            self._take(index, held and self.tensors.read(held))
         return self._inputs[index]
 
-    def _shape(self, held: Held | None) -> Shape:
+    def row(self, index: int, row: int) -> str:
+        held = self.action.operands[index]
+        assert held is not None
+        return self.tensors.read_row(held, row)
+
+    def _take(self, index: int, tensor: str | None) -> None:
+        held = self.action.operands[index]
+        self._inputs[index] = (
+            self.emit.cast(tensor, self.tensors.dtype(held), self._working_type(held.value)) if tensor and held else ""
+        )
+
+    def dtype(self, index: int = 0) -> int:
+        return self._working_type(self.node.input(index))
+
+    def result_dtype(self) -> int:
+        return self._working_type(self.node.output())
+
+    def _shape(self, held: ShardedValue | None) -> Shape:
         assert held is not None
         return self.emit.local_shape(held.layout, held.value.dims)
 
@@ -90,6 +146,12 @@ class LocalNode:
 
     def operand_shape(self, index: int = 0) -> Shape:
         return self._shape(self.action.operands[index])
+
+    def part_of(self, whole: str, index: int) -> str:
+        held = self.action.results[index]
+        assert held is not None
+        step = ReshardStep("Slice", Layout.replicated(held.value.rank), held.layout)
+        return emit_step(self.emit, whole, step, held.value.dims, held.value.dtype) or ""
 
     def is_split(self, *loops: str) -> bool:
         return any(
@@ -125,13 +187,29 @@ class LocalNode:
             return tensor
         return emit_step(self.emit, tensor, found[1], found[0], exchange.dtype) or ""
 
+    def with_bodies(self, splits: Mapping[Node, tuple[Rule, Layout]]) -> Sequence[str]:
+        node, operands = self.node, [self.input(index) for index in range(len(self.node.reads))]
+        outputs = [self.emit.fresh(f"{value.name}/local") if value else "" for value in node.writes]
+        plain = {it.name: it.proto for it in node.settings if it.proto}
+        proto = self.emit.node(node.op, operands[: len(node.inputs)], outputs, node.domain, plain)
+        proto.name, captured = (
+            self.emit.node_name(node.name),
+            zip(node.captured, operands[len(node.inputs) :], strict=True),
+        )
+        names = dict(captured)
+        for attribute in (attribute for attribute in node.settings if not attribute.proto):
+            graph = proto.attribute.add(name=attribute.name, type=onnx.AttributeProto.GRAPH).g
+            body = LocalBody(self.emit, node, attribute.value, names)
+            body.write(graph, splits, lambda action, tensors, names: LocalNode(self.emit, action, tensors).run(names))
+        return outputs
+
     def again(self, *inputs: str, **parameters: Any) -> Sequence[str]:
         node = self.node
         positions = input_positions(node.op, node.opset, node.domain)
         replaced = {positions[name] for name in parameters if name in positions}
         rest = ["" if index in replaced else self.input(index) for index in range(len(inputs), len(node.inputs))]
-        outputs = [self.emit.fresh(f"{value.name}/local") if value else "" for value in node.outputs]
-        attributes = {attribute.name: attribute for attribute in node.proto.attribute} | parameters
+        outputs = [self.emit.fresh(f"{value.name}/local") if value else "" for value in node.writes]
+        attributes = write_attributes(node) | parameters
         self.emit.node(node.op, [*inputs, *rest], outputs, node.domain, attributes).name = self.emit.node_name(
             node.name
         )

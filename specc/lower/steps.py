@@ -1,17 +1,20 @@
 """Emitting one step of a change of layout. A rank whose piece is empty has `None` for its tensor."""
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from specc.ir.collectives import COLLECTIVES, Collective
 from specc.layout.cut import Cut, digits, in_order, piece_range
-from specc.layout.layout import compare
+from specc.layout.layout import Layout, compare
 from specc.layout.mesh import count_of
-from specc.layout.size import Shape, Size
-from specc.lower.emitter import PerRank, RankEmitter
+from specc.layout.padding import rounded_up
+from specc.layout.size import Shape, Size, as_size, divide, is_static, product, quotient
+from specc.lower.builder import PerRank, RankBuilder
 from specc.lower.transfer import emit_transfer
-from specc.plan.steps import Step
+from specc.plan.reshard.steps import ReshardStep
 
 
 class _Part(NamedTuple):
@@ -24,20 +27,49 @@ class _Part(NamedTuple):
     is_added: bool = False
 
 
-def emit_step(emit: RankEmitter, tensor: str | None, step: Step, shape: Shape, dtype: int) -> str | None:
+def emit_step(emit: RankBuilder, tensor: str | None, step: ReshardStep, shape: Shape, dtype: int) -> str | None:
+    """A length that is rounded up while it is cut gets its spare rows before the step, and loses them after."""
+    before, after = rounded_up(emit.padded, step.source, shape), rounded_up(emit.padded, step.target, shape)
+    if before == after:
+        return _step(emit, tensor, step, before, dtype)
+    both = rounded_up(emit.padded, step.target, before)
+    tensor = tensor and _resized(emit, tensor, step.source, before, both, dtype)
+    tensor = _step(emit, tensor, step, both, dtype)
+    return tensor and _resized(emit, tensor, step.target, both, after, dtype)
+
+
+def _resized(emit: RankBuilder, tensor: str, layout: Layout, old: Shape, new: Shape, dtype: int) -> str:
+    assert emit.padded is not None
+    real, local, wanted = as_size(emit.padded), list(emit.local_shape(layout, old)), emit.local_shape(layout, new)
+    for dim in (dim for dim in range(len(old)) if old[dim] != new[dim]):
+        is_growing = quotient(local[dim], real) is not None
+        outer = divide(local[dim] if is_growing else wanted[dim], real)
+        front, back = [*local[:dim], *[outer] * (outer != 1)], local[dim + 1 :]
+        have, want = divide(local[dim], outer), divide(wanted[dim], outer)
+        tensor = emit.reshape(tensor, [*front, have, *back], local)
+        if is_growing:
+            tensor = emit.op("Concat", tensor, emit.filled(0, dtype, [*front, want - have, *back]), axis=len(front))
+        else:
+            tensor = emit.op("Slice", tensor, starts=[0], ends=[want], axes=[len(front)])
+        local[dim] = wanted[dim]
+        tensor = emit.reshape(tensor, local, [*front, want, *back])
+    return tensor
+
+
+def _step(emit: RankBuilder, tensor: str | None, step: ReshardStep, shape: Shape, dtype: int) -> str | None:
     if step.transfer:
         return emit_transfer(emit, tensor, step.transfer, dtype)
     source, target = emit.local_shape(step.source, shape), emit.local_shape(step.target, shape)
     is_empty = emit.is_empty(step.target, shape)
     if 0 in shape:
         return None if is_empty else emit.filled(0, dtype, target)
-    if step.op == "AllReduce":
+    if step.op == Collective.ALL_REDUCE:
         return tensor and emit.collective(step.op, tensor, step.axes, dtype, target, reduction=step.source.reduction)
     parts = _parts(emit, step, shape)
     if any(part.before == 0 and part.cut is None for part in parts) or (step.op == "Slice" and is_empty):
         return None  # and so it is for the whole group
     if any(part.cut and not part.cut.is_even for part in parts) and step.op != "Slice":
-        return _padded(emit, tensor, step, parts, dtype, source, target)
+        return _uneven(emit, tensor, step, parts, dtype, source, target)
     assert tensor is not None
     if step.op == "Slice":
         return _slice(emit, tensor, parts, source, target)
@@ -46,7 +78,7 @@ def emit_step(emit: RankEmitter, tensor: str | None, step: Step, shape: Shape, d
     )
 
 
-def _parts(emit: RankEmitter, step: Step, shape: Shape) -> list[_Part]:
+def _parts(emit: RankBuilder, step: ReshardStep, shape: Shape) -> list[_Part]:
     kept, removed, added = compare(step.source, step.target)
     parts: list[_Part] = []
     for dim, length in enumerate(shape):
@@ -72,7 +104,7 @@ def _leads(parts: Sequence[_Part], index: int) -> bool:
     return own[0] == index and all(parts[other].cut is None for other in own[1:])
 
 
-def _slice(emit: RankEmitter, tensor: str, parts: list[_Part], source: Shape, target: Shape) -> str:
+def _slice(emit: RankBuilder, tensor: str, parts: list[_Part], source: Shape, target: Shape) -> str:
     moving = [(index, part) for index, part in enumerate(parts) if part.cut]
     if all(_leads(parts, index) and isinstance(source[part.dim], int) for index, part in moving):
         view, axes = source, [part.dim for _, part in moving]
@@ -89,13 +121,15 @@ def _slice(emit: RankEmitter, tensor: str, parts: list[_Part], source: Shape, ta
     return sliced if view is source else emit.reshape(sliced, target, [part.after for part in parts])
 
 
-def _attributes(step: Step, split: int, joined: int) -> dict[str, object]:
-    if step.op == "AllToAll":
-        return {"split_axis": split, "concat_axis": joined}
-    return {"axis": joined} if step.op == "AllGather" else {"axis": split, "reduction": step.source.reduction}
+def _attributes(step: ReshardStep, split: int, joined: int) -> dict[str, object]:
+    semantics = COLLECTIVES[step.op]
+    given = {semantics.split: split, semantics.joined: joined, "reduction": step.source.reduction}
+    return {name: given[name] for name in semantics.attributes if name in given}
 
 
-def _along_dimensions(emit: RankEmitter, tensor: str, step: Step, parts: list[_Part], dtype: int, target: Shape) -> str:
+def _along_dimensions(
+    emit: RankBuilder, tensor: str, step: ReshardStep, parts: list[_Part], dtype: int, target: Shape
+) -> str:
     """The usual case, where the collective can work on the tensor as it is. Otherwise nothing."""
     moving = {part.is_added: index for index, part in enumerate(parts) if part.cut}
     if len(moving) < sum(part.cut is not None for part in parts) or not all(_leads(parts, i) for i in moving.values()):
@@ -105,7 +139,7 @@ def _along_dimensions(emit: RankEmitter, tensor: str, step: Step, parts: list[_P
 
 
 def _along_front(
-    emit: RankEmitter, tensor: str, step: Step, parts: list[_Part], dtype: int, source: Shape, target: Shape
+    emit: RankBuilder, tensor: str, step: ReshardStep, parts: list[_Part], dtype: int, source: Shape, target: Shape
 ) -> str:
     """Brings the factors that are dealt out to the front, and puts those that arrive there back in their places."""
 
@@ -130,8 +164,14 @@ def _along_front(
     return emit.reshape(tensor, target, [parts[index].after for index in sorted(order)])
 
 
-def _padded(
-    emit: RankEmitter, tensor: str | None, step: Step, parts: list[_Part], dtype: int, source: Shape, target: Shape
+def _uneven(
+    emit: RankBuilder,
+    tensor: str | None,
+    step: ReshardStep,
+    parts: list[_Part],
+    dtype: int,
+    source: Shape,
+    target: Shape,
 ) -> str | None:
     """An AllGather or ReduceScatter of one uneven cut. Each piece is filled up to the longest with any element."""
     ((axis, cut),) = ((index, part.cut) for index, part in enumerate(parts) if part.cut)
@@ -144,7 +184,7 @@ def _padded(
     def pick(tensor: str, indices: Sequence[int]) -> str:
         return emit.op("Gather", tensor, emit.constant(np.array(indices, np.int64)), axis=axis)
 
-    if step.op == "AllGather":
+    if step.op == Collective.ALL_GATHER:
         if tensor is None:
             tensor = emit.filled(0, dtype, view(longest))
         else:
@@ -157,3 +197,23 @@ def _padded(
     tensor = pick(emit.reshape(tensor, view(cut.size), source), padded)
     tensor = emit.collective(step.op, tensor, step.axes, dtype, view(longest), **_attributes(step, axis, axis))
     return emit.reshape(pick(tensor, range(mine)), target, view(mine)) if mine else None
+
+
+def emit_bucket(
+    emit: RankBuilder, tensors: Sequence[tuple[str, Sequence[Size]]], step: ReshardStep, dtype: int
+) -> list[str]:
+    """Lays them end to end, reduces that as `step` would one, and takes it apart again."""
+    if not tensors:
+        return []
+    lengths = [product(shape) for _, shape in tensors]
+    joined = emit.op("Concat", *(emit.reshape(name, [product(shape)], shape) for name, shape in tensors), axis=0)
+    emit.types[joined] = dtype, [sum(lengths)]
+    reduced = emit.collective(
+        Collective.ALL_REDUCE, joined, step.axes, dtype, [sum(lengths)], reduction=step.source.reduction
+    )
+    if is_static(lengths) or emit.opset >= 13:
+        pieces = emit.ops(len(tensors), "Split", reduced, split=lengths, axis=0)
+    else:  # Split took its lengths only as an attribute
+        ends = itertools.pairwise(itertools.accumulate(lengths, initial=0))
+        pieces = [emit.op("Slice", reduced, starts=[start], ends=[stop]) for start, stop in ends]
+    return [emit.reshape(piece, shape, [product(shape)]) for piece, (_, shape) in zip(pieces, tensors, strict=True)]

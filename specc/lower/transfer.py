@@ -5,14 +5,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from specc.ir.collectives import Collective
 from specc.layout.cut import Indices
 from specc.layout.mesh import count_of, group
 from specc.layout.size import Size
-from specc.lower.emitter import RankEmitter
-from specc.plan.transfer import Transfer
+from specc.lower.builder import RankBuilder
+from specc.plan.reshard.exchange import Redistribution
 
 
-def emit_transfer(emit: RankEmitter, tensor: str | None, transfer: Transfer, dtype: int) -> str | None:
+def emit_transfer(emit: RankBuilder, tensor: str | None, transfer: Redistribution, dtype: int) -> str | None:
     emit.tie_to_rank()  # hardly two ranks send alike
     rank, members = emit.rank, group(transfer.axes, emit.rank)
     carried = transfer.carried(rank)
@@ -46,7 +47,7 @@ def emit_transfer(emit: RankEmitter, tensor: str | None, transfer: Transfer, dty
 class _View:
     """The local tensor with its moved factors in front, and all that they carry behind."""
 
-    def __init__(self, transfer: Transfer, carried: list[Size]) -> None:
+    def __init__(self, transfer: Redistribution, carried: list[Size]) -> None:
         self.moved = [moved.dim for moved in transfer.moved]
         self.carried = carried
         self.factors = [
@@ -61,16 +62,16 @@ class _View:
     def _shape(self, lengths: Sequence[int]) -> list[Size]:
         return [lengths[self.moved.index(dim)] if is_moved else self.carried[dim] for dim, is_moved in self.factors]
 
-    def enter(self, emit: RankEmitter, tensor: str, lengths: Sequence[int], shape: Sequence[Size]) -> str:
+    def enter(self, emit: RankBuilder, tensor: str, lengths: Sequence[int], shape: Sequence[Size]) -> str:
         return emit.transpose(emit.reshape(tensor, self._shape(lengths), shape), self.order)
 
-    def leave(self, emit: RankEmitter, tensor: str, lengths: Sequence[int]) -> str:
+    def leave(self, emit: RankBuilder, tensor: str, lengths: Sequence[int]) -> str:
         by_dim = dict(zip(self.moved, lengths, strict=True))
         shape = [length * by_dim.get(dim, 1) for dim, length in enumerate(self.carried)]
         return emit.reshape(emit.transpose(tensor, np.argsort(self.order).tolist()), shape, self._shape(lengths))
 
 
-def _select(emit: RankEmitter, tensor: str, indices: Sequence[Indices], lengths: Sequence[int]) -> str:
+def _select(emit: RankBuilder, tensor: str, indices: Sequence[Indices], lengths: Sequence[int]) -> str:
     """The given indices of each leading dimension."""
     runs = {}
     for axis, (taken, length) in enumerate(zip(indices, lengths, strict=True)):
@@ -85,7 +86,7 @@ def _select(emit: RankEmitter, tensor: str, indices: Sequence[Indices], lengths:
 
 
 def _exchange(
-    emit: RankEmitter, rows: list[str], sent: dict[int, int], transfer: Transfer, rest: list[Size], dtype: int
+    emit: RankBuilder, rows: list[str], sent: dict[int, int], transfer: Redistribution, rest: list[Size], dtype: int
 ) -> dict[int, str]:
     """What arrives, by sender, in the shape that it was cut out in."""
     rank, members = emit.rank, group(transfer.axes, emit.rank)
@@ -93,7 +94,13 @@ def _exchange(
     operand = _join(emit, rows, 0) if rows else emit.filled(0, dtype, [0, *rest])
     send_counts = [sent.get(member, 0) for member in members]
     received = emit.collective(
-        "AllToAllV", operand, transfer.axes, dtype, [sum(counts), *rest], send_counts=send_counts, recv_counts=counts
+        Collective.ALL_TO_ALL_V,
+        operand,
+        transfer.axes,
+        dtype,
+        [sum(counts), *rest],
+        send_counts=send_counts,
+        recv_counts=counts,
     )
     senders = [member for member, count in zip(members, counts, strict=True) if count]
     split = [count for count in counts if count]
@@ -106,7 +113,7 @@ def _exchange(
     }
 
 
-def _assemble(emit: RankEmitter, pieces: dict[int, str], transfer: Transfer) -> str:
+def _assemble(emit: RankBuilder, pieces: dict[int, str], transfer: Redistribution) -> str:
     """The senders form a grid, one side for each moved dimension. Joins along the last side, then the one before."""
     rank, members = emit.rank, group(transfer.axes, emit.rank)
     sides = [count_of(moved.axes) for moved in transfer.moved]
@@ -122,5 +129,5 @@ def _assemble(emit: RankEmitter, pieces: dict[int, str], transfer: Transfer) -> 
     return _select(emit, blocks[0], orders, [len(order) for order in orders])
 
 
-def _join(emit: RankEmitter, tensors: Sequence[str], axis: int) -> str:
+def _join(emit: RankBuilder, tensors: Sequence[str], axis: int) -> str:
     return emit.op("Concat", *tensors, axis=axis) if len(tensors) > 1 else "".join(tensors)

@@ -1,50 +1,129 @@
-"""Whether the rows of a batch are computed independently, so that it can be run in parts."""
+"""Proving that the rows of a batch are computed independently, so that it can be padded or run in parts."""
 
-from collections.abc import Iterable
+from collections.abc import Mapping
 
-from specc.layout.size import Size, symbols
-from specc.model.graph import Graph, Node, Value
-from specc.plan.presets import batch_dimensions
-from specc.rules import Rules
+from specc.ir.batch import batch_dimensions, batch_names, batch_of, depends_on
+from specc.ir.graph import Graph, Node, Value
+from specc.ir.schema import EXPERTS, SPECC
+from specc.ir.source.model import Source
+from specc.layout.cut import Cut
+from specc.layout.layout import Layout
+from specc.layout.mesh import Axis
+from specc.layout.size import Size, is_integral, quotient, symbols
+from specc.passes.load import load_graph
+from specc.rules import Rules, rule_of
 from specc.rules.rule import Kind, Rule
 
-_TAKE_A_SHAPE = ("ConstantOfShape", "Expand", "Reshape")
+_TAKE_A_SHAPE = ("AffineGrid", "ConstantOfShape", "Expand", "Reshape", "Resize", "Slice")
+_PARTS = 2**31 - 1  # a prime, so that the cut can fall on no factor that is a number
+_BY_ROWS = Cut(1, _PARTS, (Axis(1, _PARTS),))
+
+
+def load_with_one_batch(source: Source, dims: Mapping[str, int], fix: Mapping[str, str]) -> Graph:
+    """The graph, with one symbol for the batch where the inputs name it differently but must agree on it."""
+    graph = load_graph(source, dims, fix)
+    batch, equal, broadcast = batch_of(graph), batch_names(graph, False), batch_names(graph, True)
+
+    def renamed(names: set[Size]) -> Graph:
+        aliases = {str(name): batch for name in sorted(names - {batch}, key=str)}
+        tied = load_graph(source, {**dims, **aliases}, fix)
+        tied.batch_aliases, tied.broadcasts_rows = aliases, names != equal
+        return tied
+
+    # Repeating a single row is the same as broadcasting it, if rows are independent and every output gets them all.
+    if broadcast != equal and _outputs_have_all(graph, broadcast):
+        tied = renamed(broadcast)
+        if independent_batch(tied, {node: rule_of(node) for node in tied.nodes}):
+            return tied
+    return renamed(equal) if len(equal) > 1 else graph
+
+
+def _outputs_have_all(graph: Graph, names: set[Size]) -> bool:
+    wanted = {atom for name in names for atom in symbols(name)}
+    found = (set(symbols(length)) for value in graph.outputs for length in value.dims)
+    return all(wanted <= atoms or (not wanted & atoms and all(a.kind == "input" for a in atoms)) for atoms in found)
 
 
 def independent_batch(graph: Graph, rules: Rules) -> str:
-    """The batch's symbol, if every node passes that dimension through and none computes with its length."""
-    if not any(value.rank for value in graph.inputs):
+    """The batch's symbol, if running the model on some of its rows gives just those rows of every output.
+
+    That is so if a cut of the batch reaches the outputs with no communication, and no node needs to know which rows it
+    has or how many there are.
+    """
+    if isinstance(batch := batch_of(graph), int):
         return ""
-    value, dim = batch_dimensions(graph)[0]
-    batch = value.dims[dim]
-    if isinstance(batch, int):
+    layouts = {value: Layout.of(value.rank, [(dim, _BY_ROWS)]) for value, dim in batch_dimensions(graph)}
+    if not all(_has_rows(value, layouts.get(value), batch) for value in graph.inputs):
         return ""
-    distinct = {node.signature: node for node in graph.nodes}.values()
-    can_be_joined = all(length == batch for out in graph.outputs for length in _with(batch, out.dims))
-    if not can_be_joined or any(_counts(output, batch) for output in graph.outputs):
+    if not all(_passes(node, rules[node], batch, layouts) for node in graph.nodes):
         return ""
-    return str(batch) if all(_passes(node, rules[node], batch) for node in distinct) else ""
+    for value in graph.outputs:
+        placed = list(layouts[value].placed()) if value in layouts else []
+        if _counts(value, batch) or any(value.dims[dim] != batch or cut != _BY_ROWS for dim, cut in placed):
+            return ""
+    return str(batch)
 
 
-def _with(batch: Size, sizes: Iterable[Size]) -> list[Size]:
-    """The sizes that depend on the batch."""
-    return [size for size in sizes if not set(symbols(size)).isdisjoint(symbols(batch))]
+def _has_rows(value: Value, layout: Layout | None, batch: Size) -> bool:
+    """Whether the cut is on a factor that is the batch, and the value has the batch nowhere else."""
+    lengths = list(value.dims)
+    for dim, cut in layout.placed() if layout else ():
+        rest = quotient(lengths[dim], cut.outer * batch)
+        if rest is None or not is_integral(rest):
+            return False
+        lengths[dim] = rest * cut.outer
+    return not any(depends_on(length, batch) for length in lengths)
 
 
 def _counts(value: Value, batch: Size) -> bool:
     """Whether the value's elements depend on the number of rows."""
-    return value.known is not None and value.constant is None and bool(_with(batch, value.known.flat))
+    return value.known is not None and value.constant is None and any(depends_on(n, batch) for n in value.known.flat)
 
 
-def _passes(node: Node, rule: Rule, batch: Size) -> bool:
-    rows = {index for index, loop in enumerate(rule.loops) if _with(batch, [loop.size])}
-    is_free = len(rows) < 2 and all(rule.loops[row].kind is Kind.FREE for row in rows)
-    if not is_free or not all(rows <= exchange.tensor.loops for exchange in rule.exchanges):
+def _passes(node: Node, rule: Rule, batch: Size, layouts: dict[Value, Layout]) -> bool:
+    """Adds the layouts of the results that have rows."""
+    if node.domain == SPECC and node.op != EXPERTS:
         return False
-    for value, tensor in zip(node.reads + node.outputs, rule.operands + rule.results, strict=True):
-        if value and len(_with(batch, value.dims)) != len(rows & tensor.loops if tensor else ()):
+    if node.is_random and (
+        node.op != "Dropout" or rule.localise or rule.is_fallback
+    ):  # a generator goes on from part to part
+        return False
+    assignment = _assignment(node, rule, batch, layouts)
+    split = [rule.loops[loop] for loop, _ in assignment.placed()]
+    if len(split) > 1 or any(loop.kind is not Kind.FREE for loop in split) or rule.is_shared(assignment):
+        return False
+    for value, tensor in zip(node.reads, rule.operands, strict=True):
+        if value is None:
+            continue
+        needed = rule.layout(tensor, assignment) if tensor else Layout.replicated(value.rank)
+        if needed != layouts.get(value, Layout.replicated(value.rank)):
             return False
         # The number of rows may only go into a target shape.
-        if value and _counts(value, batch) and (tensor or node.op not in _TAKE_A_SHAPE or not rows):
+        if _counts(value, batch) and (tensor or node.op not in _TAKE_A_SHAPE or not split):
             return False
-    return True
+    for value, tensor in zip(node.writes, rule.results, strict=True):
+        if value and tensor and not (made := rule.layout(tensor, assignment)).is_replicated:
+            layouts[value] = made
+        if value and not (_has_rows(value, layouts.get(value), batch) and (value in layouts or not split)):
+            return False
+    return not split or node.op == EXPERTS or all(_body_passes(body, batch, layouts) for body in node.subgraphs)
+
+
+def _body_passes(body: Graph, batch: Size, layouts: dict[Value, Layout]) -> bool:
+    for value in (value for value in body.inputs if batch in value.dims):
+        layouts[value] = Layout.of(value.rank, [(value.dims.index(batch), _BY_ROWS)])
+    working = (node for node in body if not all(value.is_fixed for value in node.results))
+    return not any(_counts(value, batch) for value in body.outputs) and all(
+        _passes(node, rule_of(node), batch, layouts) for node in working
+    )
+
+
+def _assignment(node: Node, rule: Rule, batch: Size, layouts: Mapping[Value, Layout]) -> Layout:
+    """The operands' cut, if the node takes it. A node that makes rows out of nothing, as Expand does, starts one."""
+    offers = [
+        rule.lift(tensor, layouts[value])
+        for value, tensor in zip(node.reads, rule.operands, strict=True)
+        if tensor and value and value in layouts
+    ]
+    own = [(loop, _BY_ROWS) for loop, size in enumerate(rule.sizes) if depends_on(size, batch)]
+    return rule.extended(rule.unsplit, offers[0] if offers else Layout.of(len(rule.loops), own[:1]))

@@ -5,16 +5,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from specc.errors import SpeccError
+from specc.ir.graph import Node
 from specc.layout.cut import blocks
 from specc.layout.layout import Layout
 from specc.layout.mesh import Axis, count_of, row_major, without
 from specc.layout.size import Size, divide
-from specc.model.graph import Node
-from specc.plan.clock import Clock
+from specc.plan.constraints.regions import free_factors
+from specc.plan.cost import CostModel, PlanCost
 from specc.plan.plan import Plan
-from specc.plan.price import Price
-from specc.plan.regions import free_factors
-from specc.plan.splits import Splits
+from specc.plan.propagate.shardings import Shardings
 from specc.rules import Rules
 from specc.rules.rule import Kind, Rule
 
@@ -81,21 +80,21 @@ def _with_blocks(rule: Rule, assignment: Layout, factor: LoopFactor, axes: Seque
     return grown
 
 
-def candidates(price: Price, node: Node) -> list[Candidate]:
+def candidates(price: PlanCost, node: Node) -> list[Candidate]:
     """Cheapest first. The plan's own choice is among them."""
     plan = price.plan
-    rules, chosen = plan.splits.rules, plan.splits.assignments[node]
+    rules, chosen = plan.shardings.rules, plan.shardings.assignments[node]
     factors = [*whole_loops(rules[node]), *(factor for at, factor in inner_factors(node, rules) if at is node)]
     factors += [
         LoopFactor(loop, cut.outer, divide(rules[node].sizes[loop], cut.outer) if cut.is_even else cut.size)
         for loop, cut in chosen.placed()
     ]
-    splits = Splits(rules, dict(plan.splits.assignments), plan.splits.pins, plan.splits.hints)
+    shardings = Shardings(rules, dict(plan.shardings.assignments), plan.shardings.pins, plan.shardings.hints)
     found = []
     for assignment in dict.fromkeys([chosen, *assignments(rules[node], _axes(plan), factors)]):
-        splits.assignments[node] = assignment
+        shardings.assignments[node] = assignment
         try:
-            found.append(_candidate(node, splits, price.clock, assignment == chosen))
+            found.append(_candidate(node, shardings, price.cost_model, assignment == chosen))
         except SpeccError:  # the target lacks a collective that it needs
             continue
     return sorted(found, key=lambda candidate: (candidate.seconds, not candidate.is_chosen))
@@ -112,20 +111,18 @@ def _axes(plan: Plan) -> list[Axis]:
     return [part for axis in axes for part in without((axis,), [plan.stage_axis])]
 
 
-def _candidate(node: Node, splits: Splits, clock: Clock, is_chosen: bool) -> Candidate:
-    rule, assignment = splits.rules[node], splits.assignments[node]
-    operands = tuple(splits.needed(node, index) if value else None for index, value in enumerate(node.reads))
-    results = tuple(splits.made(value) if value else None for value in node.outputs)
-    transfers, weights = clock.exchanges(node, rule, assignment), 0.0
-    for value, layout in dict.fromkeys(zip(node.reads, operands, strict=True)):
-        if value and layout and not splits.is_free(value):
-            transfers += clock.reshard(value, splits.pinned(value) or splits.made(value), layout)
-        if value and layout and value.from_weights and value.known is None:
-            weights += clock.meter.bytes(value, splits.pinned(value) or layout)
-    for value in node.results:
-        made, pinned = splits.made(value), splits.pinned(value)
-        targets = [pinned] if pinned else splits.wanted(value) or [made.resolved]
-        transfers += sum(clock.reshard(value, made, target) for target in targets)
+def _candidate(node: Node, shardings: Shardings, cost_model: CostModel, is_chosen: bool) -> Candidate:
+    rule, assignment = shardings.rules[node], shardings.assignments[node]
+    operands = tuple(shardings.needed(node, index) if value else None for index, value in enumerate(node.reads))
+    results = tuple(shardings.made(value) if value else None for value in node.writes)
+    transfers = cost_model.exchanges(node, rule, assignment) + sum(
+        itertools.starmap(cost_model.reshard, shardings.changes(node))
+    )
+    weights = sum(
+        cost_model.counter.bytes(value, shardings.pinned(value) or layout)
+        for value, layout in dict.fromkeys(zip(node.reads, operands, strict=True))
+        if value and layout and value.from_weights and value.known is None
+    )
     return Candidate(
-        assignment, operands, results, clock.compute(node, rule, assignment), transfers, weights, is_chosen
+        assignment, operands, results, cost_model.compute(node, rule, assignment), transfers, weights, is_chosen
     )

@@ -7,9 +7,9 @@ the planner resolves it like any other value.
 from collections.abc import Mapping
 
 from specc.errors import SpeccError
-from specc.model.graph import Graph, Node, Value
-from specc.plan.actions import Communication, Reshard
+from specc.ir.graph import Graph, Node, Value
 from specc.plan.plan import Plan
+from specc.plan.schedule.actions import Communication, Reshard
 from specc.spec.training import TRAINING_KEY, read_training
 
 
@@ -41,11 +41,11 @@ def _last_reductions(gradient: Value, reductions: Mapping[Value, list[Communicat
     for value in queue:
         if value in reductions:
             found += reductions[value]
-        elif node := value.producer:
+        elif node := value.owner:
             own.add(node)
             queue += [
                 operand
                 for operand in dict.fromkeys(node.operands)
-                if operand not in queue and (value is gradient or all(use.node in own for use in operand.uses))
+                if operand not in queue and (value is gradient or all(use.node in own for use in operand.readers))
             ]
     return found

@@ -1,36 +1,30 @@
 """The plan: everything that was decided, ready to be costed, explained or lowered."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 
 from specc.cost.hardware import Hardware
 from specc.cost.profiles import DEFAULT
-from specc.errors import Faults
+from specc.ir.collectives import EVERY_COLLECTIVE
+from specc.ir.constant import bits_of
+from specc.ir.decoder import decoder_of
+from specc.ir.graph import Graph, Node, Value
+from specc.ir.phases import Phase
+from specc.layout.cut import Cuts, digits
 from specc.layout.layout import Layout
 from specc.layout.mesh import Axis, Mesh
-from specc.model.constant import bits_of
-from specc.model.graph import Graph, Node, Value
-from specc.plan.actions import Action, Communication, Compute, Held, Reshard
-from specc.plan.buckets import bucket_reductions
-from specc.plan.constraints import constrain
-from specc.plan.linear import Blocks
-from specc.plan.partials import delay_reductions
-from specc.plan.program import schedule
-from specc.plan.propagate import Reason, propagate
-from specc.plan.refine import refine
-from specc.plan.requirements import multiples
-from specc.plan.reshard import Resharder
-from specc.plan.splits import Splits
-from specc.plan.stages import stages_of
-from specc.plan.steps import COLLECTIVES, PerRank, held_elements, in_stage
-from specc.rules import Rules, linear_in
-from specc.rules.rule import Kind
+from specc.layout.padding import cut_of, rounded_up
+from specc.layout.size import Size, Symbol, terms
+from specc.plan.propagate.shardings import Shardings
+from specc.plan.propagate.spread import Reason
+from specc.plan.reshard.steps import RankArray, held_elements, in_stage
+from specc.plan.schedule.actions import Action, Communication, Compute, Reshard, ShardedValue
+from specc.plan.schedule.padding import keeps_rows_apart
 from specc.schemas.spec_pb2 import Spec
-from specc.spec.match import match
-from specc.spec.match_layouts import mesh_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,18 +32,21 @@ class Plan:
     graph: Graph
     spec: Spec  # with what presets and the search added
     mesh: Mesh
+    shardings: Shardings
     stage_axis: Axis
-    stages: Mapping[Node, tuple[int, ...]]
-    splits: Splits
-    reasons: Mapping[Node | Value, list[Reason]]
-    actions: list[Action]
-    inputs: Mapping[Value, Layout]
-    outputs: list[Held]
-    collectives: frozenset[str] = COLLECTIVES  # that the target offers
+    stages: Mapping[Node, tuple[int, ...]] = field(default_factory=dict)
+    reasons: Mapping[Node | Value, list[Reason]] = field(default_factory=dict)
+    actions: Sequence[Action] = ()
+    inputs: Mapping[Value, Layout] = field(default_factory=dict)
+    outputs: Sequence[ShardedValue] = ()
+    collectives: frozenset[str] = EVERY_COLLECTIVE  # that the target offers
     hardware: Hardware = DEFAULT  # that it is priced for
+    phases: Mapping[Node, Phase] = field(default_factory=dict)  # of a training step
+    sums: Sequence[Value] = ()  # that the parts of its batch add up
+    marks_phases: bool = False  # in the ranks' graphs
     gap: float | None = None  # after a search: the share of its cost that a better plan might save
 
-    def holdings(self) -> Iterator[Held]:
+    def holdings(self) -> Iterator[ShardedValue]:
         """Every value in every layout that it has, in the order of the program. Some come more than once."""
         for action in self.actions:
             if isinstance(action, Compute):
@@ -64,15 +61,41 @@ class Plan:
 
     @cached_property
     def requires(self) -> dict[str, int]:
+        return self._multiples(self.padded)
+
+    @cached_property
+    def padded(self) -> Symbol | None:
+        """A decoder's new tokens, if the ranks can round them up with rows that nothing sees."""
+        atom = decoder_of(self.graph).token_symbol
+        ports = [*self.inputs.items(), *(held[:2] for held in self.outputs)]
+        if atom is None or any(rounded_up(atom, layout, value.dims) != value.dims for value, layout in ports):
+            return None
+        counts = {cut.size for cuts, length in self._dimensions if (cut := cut_of(atom, cuts, length))}
+        is_apart = len(counts) == 1 and all(keeps_rows_apart(action, atom) for action in self.actions)
+        return atom if is_apart and atom.name not in self._multiples(atom) else None
+
+    def _multiples(self, rounded: Symbol | None) -> dict[str, int]:
+        dimensions = (
+            (cuts[:-1], cuts[-1].outer) if rounded and cut_of(rounded, cuts, length) else (cuts, length)
+            for cuts, length in self._dimensions
+        )
+        return multiples(dimensions, decoder_of(self.graph).token_symbol)
+
+    @cached_property
+    def _dimensions(self) -> set[tuple[Cuts, Size]]:
+        """All that are cut."""
         layouts = {(held.layout, held.value.dims) for held in self.holdings()}
         layouts.update((layout, value.dims) for value, layout in self.inputs.items())
         layouts.update((each.step.target, each.shape) for each in self.communications)
-        return multiples(dim for layout, shape in layouts for dim in zip(layout.dims, shape, strict=True) if dim[0])
+        layouts.update((each.assignment, each.rule.sizes) for each in self.actions if isinstance(each, Compute))
+        routes = {(each.route, each.source.value.dims) for each in self.actions if isinstance(each, Reshard)}
+        layouts.update((step.view(shape), shape) for route, shape in routes for step in route)
+        return {dim for layout, shape in layouts for dim in zip(layout.dims, shape, strict=True) if dim[0]}
 
-    def received(self, communication: Communication, lengths: Mapping[str, int] | None = None) -> PerRank:
+    def received(self, communication: Communication, lengths: Mapping[str, int] | None = None) -> RankArray:
         return communication.received(self.stage_axis, self.mesh.devices, lengths)
 
-    def weight_bytes(self) -> PerRank:
+    def weight_bytes(self) -> RankArray:
         """What each rank stores."""
         devices, total = self.mesh.devices, np.zeros(self.mesh.devices)
         weights = {held for held in self.holdings() if held.value.constant and held.value.known is None}
@@ -86,26 +109,25 @@ class Plan:
         return round(float(sum((self.received(each, lengths) for each in self.communications), np.zeros(1)).max()))
 
 
-def plan_for(
-    graph: Graph, rules: Rules, spec: Spec, collectives: frozenset[str] = COLLECTIVES, blocks: Blocks | None = None
-) -> Plan:
-    """Validates the spec against the graph, and decides all that it leaves open."""
-    mesh, faults = mesh_of(spec), Faults()
-    annotations = match(spec, graph, mesh, linear_in(rules), faults)
-    with faults.collect():
-        constraints = constrain(rules, mesh, annotations, blocks or Blocks(rules), faults)
-        stages = stages_of(graph, rules, constraints.stages)
-    faults.raise_any()
+def multiples(dimensions: Iterable[tuple[Cuts, Size]], spared: Symbol | None = None) -> dict[str, int]:
+    """For each symbolic dimension that needs one, the number that it must be a multiple of.
 
-    resharder = Resharder(mesh.devices, collectives)
-    kinds = frozenset(kind for kind in Kind if kind is not Kind.WINDOWED or "AllToAllV" in collectives)
-    decisions = propagate(graph, rules, constraints, kinds)
-    splits = Splits(rules, decisions.assignments, constraints.pins, decisions.hints)
-    refine(graph, splits, constraints.demands, resharder, kinds)
-    delay_reductions(graph, splits, stages)
-    program = schedule(graph, splits, stages, resharder)
-    program = program._replace(actions=bucket_reductions(program.actions))
-    plan = Plan(graph, spec, mesh, constraints.stage_axis, stages, splits, decisions.reasons, *program, collectives)
-    for communication in plan.communications:
-        resharder.require(communication.step.op)
-    return plan
+    Of a product it is asked of the first symbol, and of `spared` only where there is no other.
+    """
+    fractions = {
+        (
+            tuple(atom.name for atom in sorted(monomial, key=lambda it: it == spared) if atom.kind == "input"),
+            coefficient.denominator,
+        )
+        for cuts, length in set(dimensions)
+        for factor in digits(cuts, length)
+        for monomial, coefficient in terms(factor.size)
+        if coefficient.denominator > 1
+    }
+    required: dict[str, int] = {}
+    # Single symbols first: what they ask usually settles the products that they are in.
+    for names, denominator in sorted(fractions, key=lambda fraction: (len(fraction[0]), fraction)):
+        lacking = denominator // math.gcd(denominator, math.prod(required.get(name, 1) for name in names))
+        if lacking > 1:
+            required[names[0]] = required.get(names[0], 1) * lacking
+    return dict(sorted(required.items()))

@@ -1,71 +1,101 @@
-"""The steps that change a tensor's layout, and the traffic of each."""
+"""Planning, as a list of steps. Each makes a new plan from the one before, and changes nothing in that."""
 
-from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
+from specc.errors import Faults
+from specc.ir.collectives import EVERY_COLLECTIVE
+from specc.ir.graph import Graph
+from specc.passes.dump import dump
+from specc.plan.constraints.linear import Blocks
+from specc.plan.constraints.read import Constraints, constrain
+from specc.plan.pipeline.phases import phases_of, step_stages
+from specc.plan.pipeline.stages import stages_of
+from specc.plan.plan import Plan
+from specc.plan.propagate.partials import delay_reductions
+from specc.plan.propagate.refine import refine
+from specc.plan.propagate.shardings import Shardings
+from specc.plan.propagate.spread import propagate
+from specc.plan.reshard.planner import Resharder
+from specc.plan.schedule.buckets import bucket_reductions
+from specc.plan.schedule.scheduler import schedule
+from specc.plan.text import plan_text
+from specc.rules import Rules, linear_in
+from specc.rules.rule import Kind, splittable_kinds
+from specc.schemas.spec_pb2 import Spec
+from specc.spec.match.annotations import match
+from specc.spec.match.layouts import mesh_of
+from specc.spec.training import read_training
 
-from specc.layout.layout import Layout, compare
-from specc.layout.mesh import Axes, Axis, count_of, without
-from specc.layout.size import Shape, evaluate, product
-from specc.plan.transfer import Transfer
 
-PerRank = NDArray[np.float64]
-
-COLLECTIVES = frozenset(["AllGather", "AllReduce", "AllToAll", "AllToAllV", "Recv", "ReduceScatter", "Send"])
+class _Context(NamedTuple):
+    constraints: Constraints
+    resharder: Resharder
+    kinds: frozenset[Kind]  # of the loops that may be split without an annotation
 
 
-class Step(NamedTuple):
-    """A collective, or a local `Slice`. An uneven AllGather or ReduceScatter pads each piece to the longest."""
-
-    op: str
-    source: Layout
-    target: Layout
-    transfer: Transfer | None = None
-
-    @property
-    def axes(self) -> Axes:
-        """What the group spans, in the order of its pieces."""
-        if self.transfer:
-            return self.transfer.axes
-        if self.op == "AllReduce":
-            return without(self.source.partial, self.target.partial)
-        _, removed, added = compare(self.source, self.target)
-        return tuple(axis for _, cut in (removed if self.op == "AllGather" else added) for axis in cut.axes)
-
-    def received(self, shape: Shape, devices: int, lengths: Mapping[str, int] | None = None) -> PerRank:
-        """The elements that each rank receives, by ring algorithms."""
-        if self.op == "Slice":
-            return np.zeros(devices)
-        if self.transfer:
-            return np.array([self.transfer.received(rank, lengths) for rank in range(devices)], float)
-        members = count_of(self.axes)
-        pieces = self.target if self.op == "ReduceScatter" else self.source
-        share = {"AllReduce": 2 * (members - 1) / members, "AllToAll": (members - 1) / members}.get(
-            self.op, members - 1
+def plan_for(
+    graph: Graph, rules: Rules, spec: Spec, collectives: frozenset[str] = EVERY_COLLECTIVE, blocks: Blocks | None = None
+) -> Plan:
+    """Validates the spec against the graph, and decides all that it leaves open."""
+    mesh, faults, step = mesh_of(spec), Faults(), read_training(graph.source)
+    annotations = match(spec, graph, mesh, linear_in(rules), faults)
+    with faults.collect():
+        constraints = constrain(rules, mesh, annotations, blocks or Blocks(rules), faults)
+        is_pipelined = step and step.sums and constraints.stages
+        stages = (
+            step_stages(graph, step, constraints.stages)
+            if step and is_pipelined
+            else stages_of(graph, rules, constraints.stages)
         )
-        return share * held_elements(pieces, shape, devices, lengths, padded=self.axes)
+    faults.raise_any()
+    context = _Context(constraints, Resharder(mesh.devices, collectives), splittable_kinds(collectives))
+    plan = Plan(graph, spec, mesh, Shardings(rules, {}, constraints.pins, {}), constraints.stage_axis, stages)
+    plan = replace(plan, collectives=collectives)
+    if step and step.sums:
+        plan = replace(plan, phases=phases_of(graph, step), sums=[graph.values[it] for it in step.sums if step.share])
+    for name, run in _STEPS.items():
+        dump(name, plan_text, plan := run(plan, context))
+    for communication in plan.communications:
+        context.resharder.require(communication.step.op)
+    return plan
 
 
-Route = tuple[Step, ...]
+def _annotate(plan: Plan, context: _Context) -> Plan:
+    rules, given = plan.shardings.rules, context.constraints.node_constraints
+    assignments = {node: given[node].assignment if node in given else rules[node].unsplit for node in plan.graph.nodes}
+    return replace(plan, shardings=replace(plan.shardings, assignments=assignments))
 
 
-def held_elements(
-    layout: Layout, shape: Shape, devices: int, lengths: Mapping[str, int] | None = None, padded: Axes = ()
-) -> PerRank:
-    """The elements that each rank holds, with uneven pieces along the `padded` axes counted as the longest."""
-    if all(cut.is_even for _, cut in layout.placed()):
-        return np.full(devices, float(evaluate(product(layout.local_shape(shape)), lengths)))
-    firsts = (rank - sum(axis.coordinate(rank) * axis.stride for axis in padded) for rank in range(devices))
-    return np.array([evaluate(product(layout.local_shape(shape, rank)), lengths) for rank in firsts], float)
+def _propagate(plan: Plan, context: _Context) -> Plan:
+    found = propagate(plan.graph, plan.shardings, context.constraints, context.kinds)
+    shardings = replace(plan.shardings, assignments=found.assignments, hints=found.hints)
+    return replace(plan, shardings=shardings, reasons=found.reasons)
 
 
-def in_stage(axis: Axis, stage: int, devices: int) -> PerRank:
-    """1 for the ranks of the stage, and 0 for the others."""
-    return np.asarray(np.arange(devices) // axis.stride % axis.size == stage, float)
+def _refine(plan: Plan, context: _Context) -> Plan:
+    given = context.constraints.node_constraints
+    return replace(plan, shardings=refine(plan.graph, plan.shardings, given, context.resharder, context.kinds))
 
 
-def busiest(route: Iterable[Step], shape: Shape, devices: int) -> float:
-    """The most elements that one rank receives."""
-    return float(sum((step.received(shape, devices) for step in route), np.zeros(devices)).max())
+def _delay_reductions(plan: Plan, _: _Context) -> Plan:
+    return replace(plan, shardings=delay_reductions(plan.graph, plan.shardings, plan.stages, set(plan.sums)))
+
+
+def _schedule(plan: Plan, context: _Context) -> Plan:
+    actions, inputs, outputs = schedule(plan.graph, plan.shardings, plan.stages, plan.phases, context.resharder)
+    return replace(plan, actions=actions, inputs=inputs, outputs=outputs)
+
+
+def _bucket_reductions(plan: Plan, _: _Context) -> Plan:
+    return replace(plan, actions=bucket_reductions(plan.actions))
+
+
+_STEPS = {
+    "annotate": _annotate,
+    "propagate": _propagate,
+    "refine": _refine,
+    "delay_reductions": _delay_reductions,
+    "schedule": _schedule,
+    "bucket_reductions": _bucket_reductions,
+}

@@ -3,28 +3,28 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
 
+from specc.ir.collectives import Collective
 from specc.layout.layout import compare
-from specc.plan.actions import Compute, Handover, Reshard
+from specc.plan.cost import PlanCost, Span
 from specc.plan.plan import Plan
-from specc.plan.price import Price, Span
+from specc.plan.schedule.actions import Compute, Reshard, StageSend
 from specc.report.origins import Origin, distinct, made_origins, node_origins, overlap, value_origins
 from specc.report.plan import collective
-from specc.report.text import Json, common_name, job_of, listed, times
-from specc.report.units import bytes_text, seconds_text
+from specc.report.text import Json, bytes_text, common_name, job_of, listed, seconds_text, times
 from specc.spec.globs import grouped
 
 
-def transfer_spans(price: Price) -> list[Span]:
+def transfer_spans(price: PlanCost) -> list[Span]:
     return [span for span in price.timeline if span.communication]
 
 
-def collective_data(price: Price, span: Span) -> Json:
+def collective_data(price: PlanCost, span: Span) -> Json:
     plan, each = price.plan, span.communication
     assert each is not None
-    neighbour = each.value.producer if isinstance(span.action, Reshard) else None
+    neighbour = each.value.owner if isinstance(span.action, Reshard) else None
     node = neighbour or each.node
     return asdict(collective(plan, each)) | {
-        "bytes": round(plan.received(each, price.clock.meter.lengths).max()),
+        "bytes": round(plan.received(each, price.cost_model.counter.lengths).max()),
         "seconds": span.seconds,
         "stage": span.stage,
         "module": node.path if node else "",
@@ -37,7 +37,7 @@ def causes(plan: Plan, span: Span) -> list[Origin]:
     """The annotations behind either end of a collective, as far as they concern the axes that it changes."""
     action, each = span.action, span.communication
     assert each is not None
-    if isinstance(action, Handover):
+    if isinstance(action, StageSend):
         places = (one.place for one in plan.spec.nodes if one.HasField("stage") and one.stage == action.target.stage)
         return [Origin(place, (plan.stage_axis,), (each.value,)) for place in dict.fromkeys(places)]
     if isinstance(action, Compute):
@@ -47,7 +47,7 @@ def causes(plan: Plan, span: Span) -> list[Origin]:
     found = made_origins(plan, each.value) if _is_for_pin(plan, action) else value_origins(plan, each.value)
     found = [origin for origin in found if overlap(origin.axes, axes)]
     # An annotation that keeps a tensor whole names no axis, and is still why it is gathered. A sum was due anyway.
-    is_due = each.step.op == "AllReduce"
+    is_due = each.step.op == Collective.ALL_REDUCE
     wanting = node_origins(plan, action.reader) if action.reader else []
     wanting += value_origins(plan, each.value) if _is_for_pin(plan, action) else []
     found += [origin for origin in wanting if overlap(origin.axes, axes) or (origin.is_own and not is_due)]
@@ -55,38 +55,38 @@ def causes(plan: Plan, span: Span) -> list[Origin]:
 
 
 def _is_for_pin(plan: Plan, action: Reshard) -> bool:
-    return action.reader is None and action.target.layout == plan.splits.pinned(action.source.value)
+    return action.reader is None and action.target.layout == plan.shardings.pinned(action.source.value)
 
 
 def _why(plan: Plan, span: Span) -> str:
     action, each = span.action, span.communication
     assert each is not None
-    if isinstance(action, Handover):
+    if isinstance(action, StageSend):
         return "a later stage reads it"
     if isinstance(action, Compute):
         if each.step.transfer:
             return f"{action.node.op} reads a halo from the neighbouring pieces"
         return f"{action.node.op} combines statistics of its pieces"
     if each.step.source.partial != each.step.target.partial:
-        node = each.value.producer
-        while node and node in plan.splits.carried:
-            node = node.input(plan.splits.carried[node][0]).producer
+        node = each.value.owner
+        while node and node in plan.shardings.carried:
+            node = node.input(plan.shardings.carried[node][0]).owner
         return f"{node.op if node else 'a node'} leaves a partial {each.step.source.reduction}"
     if reader := action.reader:
-        if plan.splits.rules[reader].is_fallback:
+        if plan.shardings.rules[reader].is_fallback:
             return f"specc has no rule for splitting {reader.op}"
         return f"{reader.op} reads it in another layout"
     return "an annotation gives it another layout" if _is_for_pin(plan, action) else "an output needs another layout"
 
 
-def _folded(collectives: Iterable[Json]) -> list[list[Json]]:
+def folded_collectives(collectives: Iterable[Json]) -> list[list[Json]]:
     """Those that do one job in repeated layers, together."""
     keys = ("op", "axes", "source", "target", "bytes", "why")
     return grouped(collectives, lambda each: (*map(each.get, keys), job_of(each["module"], each["tensor"])))
 
 
 def collective_lines(collectives: Sequence[Json]) -> Iterator[str]:
-    for alike in _folded(collectives):
+    for alike in folded_collectives(collectives):
         first, count = alike[0], len(alike)
         size, time = bytes_text(first["bytes"]), seconds_text(sum(each["seconds"] for each in alike))
         cost = f"{size} each, {time} in all" if count > 1 else f"{size}, {time}"

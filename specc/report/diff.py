@@ -4,12 +4,22 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from specc.plan.actions import Compute, Held
-from specc.plan.price import Price
+from specc.plan.cost import PlanCost
+from specc.plan.schedule.actions import Compute, ShardedValue
 from specc.report.collectives import collective_lines
 from specc.report.summary import assumptions_text, counts_text, mesh_text, summary
-from specc.report.text import Json, columns, common_name, counted, job_of, paragraphs, times, titled
-from specc.report.units import bytes_text, seconds_text
+from specc.report.text import (
+    Json,
+    bytes_text,
+    columns,
+    common_name,
+    counted,
+    job_of,
+    paragraphs,
+    seconds_text,
+    times,
+    titled,
+)
 from specc.spec.globs import grouped
 
 _MOST_NODES = 12
@@ -24,7 +34,7 @@ _FIGURES: dict[str, tuple[Callable[[Json], Any], Callable[[Any], str]]] = {
 }
 
 
-def diff_data(first: Price, second: Price, is_same_model: bool) -> Json:
+def diff_data(first: PlanCost, second: PlanCost, is_same_model: bool) -> Json:
     one, other = summary(first), summary(second)
     before, after = _splits(first), _splits(second)
     return {
@@ -45,11 +55,11 @@ def _differ(one: Json, other: Json) -> bool:
     return any(one[key] != other[key] for key in ("operands", "results", "stages"))
 
 
-def _splits(price: Price) -> dict[tuple[str, ...], Json]:
+def _splits(price: PlanCost) -> dict[tuple[str, ...], Json]:
     """Nodes need not have distinct names, but their results do."""
     plan = price.plan
 
-    def texts(tensors: Sequence[Held | None]) -> list[str]:
+    def texts(tensors: Sequence[ShardedValue | None]) -> list[str]:
         return [held.layout.text(held.value.dims, plan.mesh) for held in tensors if held and held.value.known is None]
 
     return {
@@ -57,7 +67,7 @@ def _splits(price: Price) -> dict[tuple[str, ...], Json]:
             "operands": texts(action.operands),
             "results": texts(action.results),
             "stages": plan.stages[node],
-            "seconds": price.clock.compute(node, action.rule, action.assignment),
+            "seconds": price.cost_model.compute(node, action.rule, action.assignment),
         }
         for action in plan.actions
         if isinstance(action, Compute) and (node := action.node)

@@ -3,10 +3,9 @@
 import fnmatch
 from collections.abc import Callable, Hashable, Iterable, Sequence
 
-from specc.model.graph import FLOATS, Call, Graph, Node, Value
-from specc.model.names import layer_pattern
-from specc.report.text import Json, columns, paragraphs, shape_data, titled
-from specc.report.units import bytes_text
+from specc.ir.graph import FLOATS, Call, Graph, Node, Value
+from specc.ir.names import layer_pattern
+from specc.report.text import Json, bytes_text, columns, paragraphs, shape_data, titled
 from specc.spec.globs import fold_layers, grouped
 
 _FORMAT = 1
@@ -18,7 +17,7 @@ def inspection(graph: Graph) -> Json:
     nodes: list[Node | Call] = [*graph.nodes, *graph.calls]
     operators: dict[str, dict[str, None]] = {}  # over all layers: exporters keep shared work in the first alone
     for node in nodes:
-        operators.setdefault(layer_pattern(node.path), {})[node.proto.op_type] = None
+        operators.setdefault(layer_pattern(node.path), {})[node.op] = None
     modules = {node.path: {"ops": list(operators[layer_pattern(node.path)])} for node in nodes if node.path}
     node_names = {name for node in nodes for name in (node.name, node.path)}
     weights = _weights(graph)
@@ -69,27 +68,27 @@ def _weights(graph: Graph) -> list[Value]:
     return [
         value
         for value in graph.values.values()
-        if value in large or (value.name in stored and value.uses and value.rank and value.dtype in FLOATS)
+        if value in large or (value.name in stored and value.readers and value.rank and value.dtype in FLOATS)
     ]
 
 
 def _type(value: Value) -> Json:
     kind = value.container.WhichOneof("value").removesuffix("_type") if value.container else value.type_name
-    return {"dtype": kind, "shape": shape_data(value.shape)}
+    return {"dtype": kind, "shape": shape_data(value.sizes)}
 
 
 def _users(value: Value) -> list[str]:
     """A weight's own name often says nothing: `onnx::MatMul_787`."""
-    return list(dict.fromkeys(layer_pattern(node.path) or node.name for node, _ in value.uses))
+    return list(dict.fromkeys(layer_pattern(node.path) or node.name for node, _ in value.readers))
 
 
 def _node(node: Node | Call) -> Json:
     return {
         "name": node.name,
-        "op": node.proto.op_type,
+        "op": node.op,
         "module": node.path,
         "inputs": [value.name if value else "" for value in node.inputs],
-        "outputs": [{"name": value.name} | _type(value) for value in node.outputs if value],
+        "outputs": [{"name": value.name} | _type(value) for value in node.writes if value],
     }
 
 

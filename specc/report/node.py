@@ -4,20 +4,19 @@ from collections.abc import Iterable
 from dataclasses import asdict
 
 from specc.errors import UsageError, nearest, printable
+from specc.ir.graph import Node, Value
 from specc.layout.layout import Layout
-from specc.model.graph import Node, Value
 from specc.plan.candidates import Candidate, candidates
+from specc.plan.constraints.strategy import strategy_text, subjects
+from specc.plan.cost import PlanCost
 from specc.plan.plan import Plan
-from specc.plan.price import Price
-from specc.plan.strategy import strategy_text, subjects
 from specc.report.collectives import collective_data, collective_lines, transfer_spans
 from specc.report.origins import node_origins, origin_data, origin_lines
 from specc.report.plan import node_plan
 from specc.report.replicated import per_rank_nodes, repeats, why_repeated
 from specc.report.summary import assumptions_text, setting
-from specc.report.text import Json, columns, labelled, listed, paragraphs, titled
-from specc.report.units import bytes_text, seconds_text
-from specc.spec.item import quoted
+from specc.report.text import Json, bytes_text, columns, labelled, listed, paragraphs, seconds_text, titled
+from specc.spec.text.item import quoted
 
 _MOST_CANDIDATES = 20
 
@@ -30,7 +29,7 @@ def node_named(plan: Plan, name: str) -> Node:
         or [node for node in nodes if name and node.path == name]
         or [node for node in nodes if any(value.name == name for value in node.results)]
     )
-    linear = [node for node in found if plan.splits.rules[node].features and node.name != name]
+    linear = [node for node in found if plan.shardings.rules[node].features and node.name != name]
     if len(found) == 1 or len(linear) == 1:
         return (linear or found)[0]
     if found:
@@ -44,14 +43,14 @@ def node_named(plan: Plan, name: str) -> Node:
     )
 
 
-def node_data(price: Price, node: Node) -> Json:
+def node_data(price: PlanCost, node: Node) -> Json:
     plan, repeated = price.plan, repeats(price.plan)[node]
     spans = [
         span
         for span in transfer_spans(price)
-        if (each := span.communication) and (each.node is node or each.value.producer is node)
+        if (each := span.communication) and (each.node is node or each.value.owner is node)
     ]
-    rule, is_free = plan.splits.rules[node], node not in per_rank_nodes(plan)
+    rule = plan.shardings.rules[node]
     facts = {
         "module": node.path,
         "rule": None if rule.is_fallback else str(rule),
@@ -64,20 +63,25 @@ def node_data(price: Price, node: Node) -> Json:
         "node": asdict(node_plan(plan, node)) | facts,
         "origins": [origin_data(plan, origin) for origin in node_origins(plan, node)],
         "collectives": [collective_data(price, span) for span in spans],
-        "candidates": [_candidate(plan, node, each) for each in candidates(price, node) if is_free or each.is_chosen],
+        "candidates": candidate_data(price, node),
     }
+
+
+def candidate_data(price: PlanCost, node: Node) -> list[Json]:
+    is_free = node not in per_rank_nodes(price.plan)
+    return [_candidate(price.plan, node, each) for each in candidates(price, node) if is_free or each.is_chosen]
 
 
 def _candidate(plan: Plan, node: Node, candidate: Candidate) -> Json:
     def texts(values: Iterable[Value | None], layouts: Iterable[Layout | None]) -> list[str]:
         return [layout.text(v.dims, plan.mesh) for v, layout in zip(values, layouts, strict=True) if v and layout]
 
-    rule = plan.splits.rules[node]
+    rule = plan.shardings.rules[node]
     return {
         "chosen": candidate.is_chosen,
         "strategy": [rule.layout(tensor, candidate.assignment).pieces for _, tensor in subjects(node, rule)],
         "operands": texts(node.reads, candidate.operands),
-        "results": texts(node.outputs, candidate.results),
+        "results": texts(node.writes, candidate.results),
         "seconds": candidate.seconds,
         "compute_seconds": candidate.compute_seconds,
         "transfer_seconds": candidate.transfer_seconds,

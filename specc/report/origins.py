@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from specc.ir.graph import Node, Value
 from specc.layout.mesh import Axes, are_independent
-from specc.model.graph import Node, Value
 from specc.plan.plan import Plan
-from specc.plan.propagate import Reason
+from specc.plan.propagate.spread import Reason
 from specc.report.text import Json
 
 Subject = Node | Value
@@ -44,7 +44,7 @@ def overlap(first: Axes, second: Axes) -> bool:
 
 def node_origins(plan: Plan, node: Node) -> list[Origin]:
     """The node's own annotation, and those that its cuts came from."""
-    used, reasons = plan.splits.assignments[node].axes, plan.reasons.get(node, [])
+    used, reasons = plan.shardings.assignments[node].axes, plan.reasons.get(node, [])
     kept = [reason for reason in reasons if reason.neighbour is None or overlap(reason.axes, used)]
     # Where its tensors disagreed, the node may have left what propagation gave it for a cheaper tensor's cuts.
     unexplained = tuple(axis for axis in used if not any(overlap(reason.axes, (axis,)) for reason in kept))
@@ -59,28 +59,28 @@ def node_origins(plan: Plan, node: Node) -> list[Origin]:
 
 def made_origins(plan: Plan, value: Value) -> list[Origin]:
     """Those of the layout that a node gives the value, or that the readers of an input or weight ask for."""
-    splits = plan.splits
-    if (node := value.producer) is None:
+    shardings = plan.shardings
+    if (node := value.owner) is None:
         return distinct(
             origin
-            for reader, operand in value.uses
-            for origin in _behind((value,), node_origins(plan, reader), splits.needed(reader, operand).axes)
+            for reader, operand in value.readers
+            for origin in _behind((value,), node_origins(plan, reader), shardings.needed(reader, operand).axes)
         )
-    layout = splits.made(value)
+    layout = shardings.made(value)
     found = list(_behind((value,), node_origins(plan, node), layout.axes))
     carriers: tuple[Subject, ...] = (value,)
-    while node and node in splits.carried:  # it passes on a reduction that an earlier node left pending
-        source = node.input(splits.carried[node][0])
-        carriers, node = (*carriers, node, source), source.producer
+    while node and node in shardings.carried:  # it passes on a reduction that an earlier node left pending
+        source = node.input(shardings.carried[node][0])
+        carriers, node = (*carriers, node, source), source.owner
         found += _behind(carriers, node_origins(plan, node), layout.partial) if node else ()
     return distinct(found)
 
 
 def value_origins(plan: Plan, value: Value) -> list[Origin]:
     """Those of the layout that the value's readers find it in."""
-    if (layout := plan.splits.pinned(value)) is None:
+    if (layout := plan.shardings.pinned(value)) is None:
         return made_origins(plan, value)
-    pin = plan.splits.pins[value]
+    pin = plan.shardings.pins[value]
     filled = tuple(axis for axis in layout.axes if not overlap(pin.layout.axes, (axis,)))
     others = [_origin(value, reason) for reason in plan.reasons.get(value, ()) if overlap(reason.axes, filled)]
     return distinct([Origin(pin.place, pin.layout.axes, (value,)), *others])
@@ -114,9 +114,9 @@ def origin_data(plan: Plan, origin: Origin) -> Json:
 def _step(plan: Plan, subject: Subject) -> Json:
     if isinstance(subject, Node):
         return {"node": subject.name, "op": subject.op}
-    layouts = [plan.splits.pinned(subject) or plan.splits.made(subject)]
-    if subject.is_fixed and plan.splits.is_free(subject):  # each reader has a slice of its own
-        layouts = plan.splits.wanted(subject) or layouts
+    layouts = [plan.shardings.pinned(subject) or plan.shardings.made(subject)]
+    if subject.is_fixed and plan.shardings.is_free(subject):  # each reader has a slice of its own
+        layouts = plan.shardings.wanted(subject) or layouts
     return {"tensor": subject.name, "layout": " and ".join(layout.text(subject.dims, plan.mesh) for layout in layouts)}
 
 

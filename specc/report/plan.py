@@ -8,21 +8,22 @@ from functools import cached_property
 from typing import Any
 
 from specc.errors import printable
+from specc.ir.collectives import Collective
+from specc.ir.graph import Node, Value
+from specc.ir.names import fold_repeats
 from specc.layout.layout import Layout
 from specc.layout.mesh import count_of
 from specc.layout.size import ASSUMED_LENGTH
-from specc.model.graph import Node, Value
-from specc.model.names import fold_repeats
-from specc.plan.actions import Communication
-from specc.plan.device_matrix import device_matrix, tensor_map
+from specc.plan.constraints.device_matrix import device_matrix, tensor_map
+from specc.plan.constraints.strategy import Subject, subjects
+from specc.plan.cost import price
 from specc.plan.plan import Plan
-from specc.plan.price import price
-from specc.plan.strategy import Subject, subjects
-from specc.report.units import bytes_text, seconds_text
+from specc.plan.schedule.actions import Communication
+from specc.report.text import bytes_text, seconds_text
 
 _MOST_PORTS = 6
 
-Lengths = tuple[int | str, ...]
+ShapeData = tuple[int | str, ...]
 TensorMap = tuple[int | tuple[int, ...], ...]
 
 
@@ -35,17 +36,17 @@ class NodePlan:
     strategy: tuple[tuple[int, ...], ...]
     device_matrix: tuple[int, ...]
     tensor_maps: tuple[TensorMap, ...]
-    slice_shapes: tuple[Lengths, ...]
+    slice_shapes: tuple[ShapeData, ...]
     layouts: tuple[str, ...]
     out_strategy: tuple[tuple[int, ...], ...]
     out_tensor_maps: tuple[TensorMap, ...]
-    out_slice_shapes: tuple[Lengths, ...]
+    out_slice_shapes: tuple[ShapeData, ...]
     out_layouts: tuple[str, ...]
     stages: tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class Collective:
+class CollectiveRow:
     op: str
     tensor: str
     node: str  # that needs it; empty where an annotation or an output does
@@ -83,7 +84,7 @@ class PlanReport:
         return {node.name: node_plan(self._plan, node) for node in self._plan.graph.nodes}
 
     @cached_property
-    def collectives(self) -> list[Collective]:
+    def collectives(self) -> list[CollectiveRow]:
         return [collective(self._plan, each) for each in self._plan.communications]
 
     def traffic(self, dim: Mapping[str, int] | None = None) -> int:
@@ -118,12 +119,14 @@ class PlanReport:
         }
 
     def __str__(self) -> str:
-        plan, splits = self._plan, self._plan.splits.assignments.values()
-        counts = Counter(each.step.op.replace("Recv", "Send") for each in plan.communications if not each.joins)
+        plan, shardings = self._plan, self._plan.shardings.assignments.values()
+        counts = Counter(
+            each.step.op.replace(Collective.RECV, Collective.SEND) for each in plan.communications if not each.joins
+        )
         whole, assumed = sum(value.nbytes for value in plan.graph.weights()), self._unbound()
         rows = [
             ("mesh", str(plan.mesh)),
-            ("nodes", f"{sum(not split.is_replicated for split in splits)} of {len(splits)} split"),
+            ("nodes", f"{sum(not split.is_replicated for split in shardings)} of {len(shardings)} split"),
             ("weights", f"{bytes_text(plan.weight_bytes().max())} on the fullest rank, of {bytes_text(whole)}"),
             ("collectives", ", ".join(f"{count} {op}" for op, count in counts.most_common()) or "none"),
             ("traffic", f"{bytes_text(self.traffic())} to the busiest rank" + _assuming(assumed if counts else ())),
@@ -148,11 +151,11 @@ class PlanReport:
 
 
 def node_plan(plan: Plan, node: Node) -> NodePlan:
-    rule, assignment = plan.splits.rules[node], plan.splits.assignments[node]
+    rule, assignment = plan.shardings.rules[node], plan.shardings.assignments[node]
     stages = plan.stage_axis
     matrix = device_matrix(rule, assignment, stages.stride if stages.span == plan.mesh.devices else plan.mesh.devices)
     operands = [(subject, rule.layout(subject.tensor, assignment)) for subject in subjects(node, rule)]
-    results = [(value, plan.splits.pinned(value) or plan.splits.made(value)) for value in node.results]
+    results = [(value, plan.shardings.pinned(value) or plan.shardings.made(value)) for value in node.results]
 
     def described(tensors: Sequence[tuple[Subject | Value, Layout]]) -> tuple[Any, ...]:
         shaped = [(of.tensor.shape if isinstance(of, Subject) else of.dims, layout) for of, layout in tensors]
@@ -171,15 +174,15 @@ def node_plan(plan: Plan, node: Node) -> NodePlan:
     return NodePlan(node.name, node.op, strategy, sizes, *rest, *described(results), plan.stages[node])  # type: ignore[call-arg]
 
 
-def collective(plan: Plan, each: Communication) -> Collective:
+def collective(plan: Plan, each: Communication) -> CollectiveRow:
     step = each.step
-    axes = (plan.stage_axis,) if step.op == "Recv" else step.axes
-    return Collective(
-        op=step.op.replace("Recv", "Send"),
+    axes = (plan.stage_axis,) if step.op == Collective.RECV else step.axes
+    return CollectiveRow(
+        op=step.op.replace(Collective.RECV, Collective.SEND),
         tensor=each.value.name,
         node=each.node.name if each.node else "",
         axes=plan.mesh.label(axes),
-        group_size=2 if step.op == "Recv" else count_of(axes),
+        group_size=2 if step.op == Collective.RECV else count_of(axes),
         source=step.source.text(each.shape, plan.mesh),
         target=step.target.text(each.shape, plan.mesh),
         bytes=round(plan.received(each).max()),

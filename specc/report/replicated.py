@@ -3,13 +3,12 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from specc.ir.graph import Node
 from specc.layout.mesh import Axes, Axis, without
-from specc.model.graph import Node
+from specc.plan.cost import PlanCost
 from specc.plan.plan import Plan
-from specc.plan.price import Price
 from specc.report.origins import node_origins, overlap
-from specc.report.text import Json, common_name, counted, job_of, listed, times
-from specc.report.units import seconds_text
+from specc.report.text import Json, common_name, counted, job_of, listed, seconds_text, times
 from specc.rules.rule import Kind
 from specc.spec.globs import grouped
 
@@ -18,10 +17,10 @@ _COSTLIEST_SHOWN = 3
 
 def per_rank_nodes(plan: Plan) -> set[Node]:
     """The code that each rank runs as written, on its own data, with its boundaries. It only looks replicated."""
-    boundaries = {node for node in plan.graph.nodes if plan.splits.rules[node].fixed}
-    local = {node for node in boundaries if plan.splits.rules[node].operands[0]}
+    boundaries = {node for node in plan.graph.nodes if plan.shardings.rules[node].fixed}
+    local = {node for node in boundaries if plan.shardings.rules[node].operands[0]}
     for node in plan.graph.nodes:
-        if node not in boundaries and any(value.producer in local for value in node.operands):
+        if node not in boundaries and any(value.owner in local for value in node.operands):
             local.add(node)
     return boundaries | local
 
@@ -31,13 +30,13 @@ def repeats(plan: Plan) -> dict[Node, Axes]:
     found: dict[Node, Axes] = {}
     per_rank = per_rank_nodes(plan)
     for node in plan.graph.nodes:
-        pending = plan.splits.made(node.results[0]).partial if node in plan.splits.carried else ()
-        used = (plan.stage_axis, *plan.splits.assignments[node].axes, *pending)
+        pending = plan.shardings.made(node.results[0]).partial if node in plan.shardings.carried else ()
+        used = (plan.stage_axis, *plan.shardings.assignments[node].axes, *pending)
         found[node] = () if node in per_rank else without((Axis(1, plan.mesh.devices),), used)
     return found
 
 
-def replicated_data(price: Price) -> list[Json]:
+def replicated_data(price: PlanCost) -> list[Json]:
     plan = price.plan
     return [
         {
@@ -45,7 +44,7 @@ def replicated_data(price: Price) -> list[Json]:
             "op": node.op,
             "module": node.path,
             "axes": plan.mesh.label(axes),
-            "seconds": price.clock.compute(node, plan.splits.rules[node], plan.splits.assignments[node]),
+            "seconds": price.cost_model.compute(node, plan.shardings.rules[node], plan.shardings.assignments[node]),
             "why": why_repeated(plan, node, axes),
         }
         for node, axes in repeats(plan).items()
@@ -54,12 +53,12 @@ def replicated_data(price: Price) -> list[Json]:
 
 
 def why_repeated(plan: Plan, node: Node, axes: Axes) -> str:
-    splits, rule = plan.splits, plan.splits.rules[node]
+    shardings, rule = plan.shardings, plan.shardings.rules[node]
     if rule.is_fallback:
         return "specc has no rule for splitting it"
     if own := [origin.place for origin in node_origins(plan, node) if origin.is_own and not origin.axes]:
         return f"{own[0]} keeps it whole"
-    found = (splits.pinned(value) or splits.made(value) for value in node.operands)
+    found = (shardings.pinned(value) or shardings.made(value) for value in node.operands)
     if any(overlap(layout.resolved.axes, axes) for layout in found):
         return "its operands are gathered for it"
     if all(loop.kind is Kind.WHOLE or loop.size == 1 for loop in rule.loops):

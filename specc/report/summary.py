@@ -5,36 +5,35 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from specc.plan.price import Price
+from specc.plan.cost import PlanCost
 from specc.report.collectives import collective_data, collective_lines, transfer_spans
 from specc.report.mirrors import mirror_data, mirror_lines
 from specc.report.replicated import replicated_data, replicated_lines
-from specc.report.text import Json, columns, counted, labelled, paragraphs, ranks_text, titled
-from specc.report.units import bytes_text, seconds_text
+from specc.report.text import Json, bytes_text, columns, counted, labelled, paragraphs, ranks_text, seconds_text, titled
 from specc.spec.globs import grouped
 
 _MOST_RANK_ROWS = 16
 
 
-def setting(price: Price) -> Json:
+def setting(price: PlanCost) -> Json:
     """What every figure rests on."""
-    plan, hardware = price.plan, price.clock.hardware
+    plan, hardware = price.plan, price.cost_model.hardware
     return {
         "devices": plan.mesh.devices,
         "mesh": dict(plan.mesh.sizes),
         "stages": plan.stage_axis.size,
         "hardware": {"name": hardware.name, "source": hardware.source, "memory_bytes": hardware.memory},
         "bound": {dim.name: dim.size for dim in plan.spec.dims},
-        "assumed": dict(price.clock.meter.lengths or {}),
+        "assumed": dict(price.cost_model.counter.lengths or {}),
     }
 
 
-def summary(price: Price) -> Json:
-    plan, lengths = price.plan, price.clock.meter.lengths
+def summary(price: PlanCost) -> Json:
+    plan, lengths = price.plan, price.cost_model.counter.lengths
     received = sum((plan.received(each, lengths) for each in plan.communications), np.zeros(plan.mesh.devices))
     return setting(price) | {
         "nodes": len(plan.graph.nodes),
-        "split_nodes": sum(not assignment.is_replicated for assignment in plan.splits.assignments.values()),
+        "split_nodes": sum(not assignment.is_replicated for assignment in plan.shardings.assignments.values()),
         "seconds": price.latency,
         "period_seconds": price.period,
         "gap": plan.gap,

@@ -1,17 +1,16 @@
 """`specc explain --tensor`: the layouts that one tensor has, and where they came from."""
 
 from specc.errors import UsageError, nearest, printable
-from specc.model.graph import Value
-from specc.plan.actions import Compute, Held
+from specc.ir.graph import Value
+from specc.plan.cost import PlanCost
 from specc.plan.plan import Plan
-from specc.plan.price import Price
+from specc.plan.schedule.actions import Compute, ShardedValue
 from specc.report.collectives import collective_data, collective_lines, transfer_spans
 from specc.report.mirrors import mirror_data, mirror_text
 from specc.report.origins import distinct, made_origins, origin_data, origin_lines, value_origins
 from specc.report.summary import assumptions_text, setting
-from specc.report.text import Json, columns, labelled, listed, paragraphs, shape_data, titled
-from specc.report.units import bytes_text
-from specc.spec.item import quoted
+from specc.report.text import Json, bytes_text, columns, labelled, listed, paragraphs, shape_data, titled
+from specc.spec.text.item import quoted
 
 
 def tensor_named(plan: Plan, name: str) -> Value:
@@ -21,30 +20,30 @@ def tensor_named(plan: Plan, name: str) -> Value:
 
 
 def kind_of(plan: Plan, value: Value) -> str:
-    if value.producer:
+    if value.owner:
         return "output" if value in plan.graph.outputs else "activation"
     return "input" if value in plan.inputs else "weight" if value.known is None else "constant"
 
 
-def tensor_data(price: Price, value: Value) -> Json:
+def tensor_data(price: PlanCost, value: Value) -> Json:
     plan = price.plan
     # A result is made as its node is split, whatever an annotation then turns it into.
-    origins = [*value_origins(plan, value), *(made_origins(plan, value) if value.producer else ())]
+    origins = [*value_origins(plan, value), *(made_origins(plan, value) if value.owner else ())]
     spans = [span for span in transfer_spans(price) if span.communication and span.communication.value is value]
     return setting(price) | {
         "tensor": {
             "name": value.name,
             "kind": kind_of(plan, value),
             "dtype": value.type_name,
-            "shape": shape_data(value.shape),
-            "node": value.producer and value.producer.name,
+            "shape": shape_data(value.sizes),
+            "node": value.owner and value.owner.name,
             "mirror": mirror_data(plan).get(value.name),
         },
         "layouts": [
             {
                 "layout": layout.text(value.dims, plan.mesh),
                 "stage": stage,
-                "bytes": round(price.clock.meter.bytes(value, layout)),
+                "bytes": round(price.cost_model.counter.bytes(value, layout)),
                 "read_by": names,
             }
             for (_, layout, stage), names in _readers(plan, value).items()
@@ -54,9 +53,9 @@ def tensor_data(price: Price, value: Value) -> Json:
     }
 
 
-def _readers(plan: Plan, value: Value) -> dict[Held, list[str]]:
+def _readers(plan: Plan, value: Value) -> dict[ShardedValue, list[str]]:
     """Each way that the value is held, with the nodes that read it so."""
-    readers: dict[Held, list[str]] = {held: [] for held in plan.holdings() if held.value is value}
+    readers: dict[ShardedValue, list[str]] = {held: [] for held in plan.holdings() if held.value is value}
     for action in plan.actions:
         if isinstance(action, Compute):
             for held in dict.fromkeys(action.operands):

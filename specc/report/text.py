@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from specc.errors import printable
+from specc.ir.names import layer_pattern
 from specc.layout.size import Shape
-from specc.model.names import layer_pattern
 
 Json = dict[str, Any]
 
@@ -74,3 +74,18 @@ def ranks_text(ranks: Sequence[int]) -> str:
     if len(texts) <= _MOST_LISTED:
         return ", ".join(texts)
     return f"{texts[0]}, {texts[1]}, ..., {texts[-1]} ({len(ranks)} in all)"
+
+
+def bytes_text(count: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if count < 1024:
+            return f"{count:.0f} {unit}" if unit == "B" else f"{count:.1f} {unit}"
+        count /= 1024
+    return f"{count:.1f} TiB"
+
+
+def seconds_text(seconds: float) -> str:
+    for unit, scale in (("s", 1), ("ms", 1e3)):
+        if seconds * scale >= 1:
+            return f"{seconds * scale:.2f} {unit}"
+    return f"{seconds * 1e6:.1f} us"

@@ -1,16 +1,18 @@
 """How each operator may be split. One file holds one family; `equation` and `notation` say how to read them."""
 
-from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import suppress
+import dataclasses
+from collections.abc import Callable, Mapping
 
 from specc.errors import warn
-from specc.layout.size import UndecidableError
-from specc.model.graph import Graph, Node, Value
-from specc.model.schema import OLDEST_OPSET
+from specc.ir.graph import Graph, Node
+from specc.ir.schema import OLDEST_OPSET
 from specc.rules import (  # noqa: F401 - importing a family registers it
     attention,
+    control,
     convolution,
     elementwise,
+    experts,
+    fused,
     images,
     indexing,
     joining,
@@ -24,45 +26,27 @@ from specc.rules import (  # noqa: F401 - importing a family registers it
     shaping,
     traced,
 )
-from specc.rules.registry import RULES
-from specc.rules.rule import Indexing, Rule
+from specc.rules.registry import rule_of, slots
+from specc.rules.rule import Rule
+
+__all__ = ["Rules", "linear_in", "rule_of", "rules_of", "slots"]
 
 Rules = Mapping[Node, Rule]
 
 
-def rule_of(node: Node) -> Rule:
-    """The node's rule. Where there is none, one with no loops, under which the node runs replicated."""
-    if (make := RULES.get((node.domain, node.op))) and (node.domain or node.opset >= OLDEST_OPSET) and _has_axes(node):
-        with suppress(UndecidableError):
-            return make(node)
-    return Rule((), (None,) * len(node.reads), (None,) * len(node.outputs), is_fallback=True)
-
-
-def _has_axes(node: Node) -> bool:
-    """Whether the first operand has the dimensions that the node's axes would count."""
-    first = node.inputs[0] if node.inputs else None
-    if first is None or first.container is not None:
-        return True
-    return first.shape is not None and (first.rank > 0 or not node.op.startswith("Reduce"))
-
-
-def rules_of(graph: Graph) -> dict[Node, Rule]:
-    """Like nodes share one rule, and with it everything that is cached by rule."""
+def rules_of(graph: Graph, in_float32: bool = False) -> dict[Node, Rule]:
+    """Like nodes share one rule, and with it everything that is cached by rule. `in_float32` widens split products."""
     if (opset := graph.opsets[""]) < OLDEST_OPSET:
         warn(f"nodes of opset {opset} run replicated; onnx.version_converter can raise it to {OLDEST_OPSET}")
-    shared: dict[Hashable, Rule] = {}
-    return {
-        node: shared.get(node.signature) or shared.setdefault(node.signature, rule_of(node)) for node in graph.nodes
-    }
+    alike = {node.signature: node for node in graph.nodes}
+    shared = {signature: rule_of(node) for signature, node in alike.items()}
+    for signature, rule in shared.items() if in_float32 else ():
+        is_product = rule.reduction == "sum" and rule.lookup is None and not alike[signature].subgraphs
+        if is_product and not rule.moves and not rule.fixed:
+            shared[signature] = dataclasses.replace(rule, in_float32=True)
+    return {node: shared[node.signature] for node in graph.nodes}
 
 
 def linear_in(rules: Rules) -> Callable[[Node], bool]:
     """Tells the nodes that `column` and `row` can apply to."""
     return lambda node: rules[node].features is not None
-
-
-def slots(node: Node, rule: Rule) -> Iterator[tuple[int, Value, Indexing]]:
-    """The node's data operands and results, numbered along `reads + outputs`."""
-    for slot, (value, tensor) in enumerate(zip(node.reads + node.outputs, rule.operands + rule.results, strict=True)):
-        if value and tensor:
-            yield slot, value, tensor

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 from onnx import TensorProto
 
+from specc.ir.graph import Node
+from specc.ir.schema import CONTRIB
 from specc.layout.size import Size, UndecidableError, product, quotient
-from specc.model.graph import Node
-from specc.model.schema import CONTRIB
 from specc.rules.indexing import look_up
 from specc.rules.local import Local
 from specc.rules.notation import loops
@@ -48,13 +48,19 @@ def attention(node: Node) -> Rule:
 
 @rule_for("GroupQueryAttention", CONTRIB)
 def group_query_attention(node: Node) -> Rule:
-    """Packed in one operand, the three kinds of head are no product of factors, and stay whole."""
+    """Heads that are still packed in one operand are no product of factors, and stay whole."""
     is_packed = not node.has_input(1)
     cache = "b g _ _"
+
+    def scale(index: int) -> str:
+        """Of a quantized cache: one number, or one for each feature of each head."""
+        shape = node.input(index).dims if node.has_input(index) else ()
+        return "-" if product(shape) == 1 else {1: "g*d", 2: "g _"}.get(len(shape), "_ g _ _")
+
     return loops(
         node,
         f"b _ {'_' if is_packed else 'g*r*d'}, b _ g*d, b _ g*d, {cache}, {cache}, {_per_row(node, 5)}, -, -, -, b _,"
-        f" b g*r _ _, g*r -> b _ g*r*d, {cache}, {cache}, b g*r _ _",
+        f" b g*r _ _, g*r, {scale(12)}, {scale(13)}, -, -, b -> b _ g*r*d, {cache}, {cache}, b g*r _ _",
         sizes=_grouped(node.parameter("num_heads"), node.parameter("kv_num_heads")),
         broadcast=True,
         free=["r"],

@@ -1,19 +1,18 @@
 """Elementwise operators: every dimension passes through, and operands broadcast."""
 
-from specc.layout.size import UndecidableError
-from specc.model.graph import FLOATS, Node
-from specc.model.schema import BROADCASTING, CONTRIB
+from collections.abc import Sequence
+
+from specc.ir.constant import bits_of
+from specc.ir.graph import FLOATS, Node
+from specc.ir.schema import BROADCASTING, CONTRIB, UNARY
 from specc.rules.equation import leading
+from specc.rules.local import Local, widened
 from specc.rules.notation import loops
 from specc.rules.registry import rule_for
 from specc.rules.rule import Rule
 
 
-@rule_for(
-    """Abs Acos Acosh Asin Asinh Atan Atanh BitCast BitwiseNot Cast Ceil Celu Clip Cos Cosh Elu Erf Exp Expm1 Floor Gelu
-    HardSigmoid HardSwish IsInf IsNaN LeakyRelu Log Log1p Mish Not Reciprocal Relu Round Selu Shrink Sigmoid Sign Sin
-    Sinh Softplus Softsign Sqrt Swish Tan Tanh ThresholdedRelu"""
-)
+@rule_for(" ".join(sorted(UNARY - {"Cast"})))
 def unary(node: Node) -> Rule:
     return loops(node, "..., -, - -> ...")
 
@@ -37,6 +36,15 @@ def identity(node: Node) -> Rule:
     return loops(node, "... -> ...", moves=True)
 
 
+@rule_for("Cast")
+def cast(node: Node) -> Rule:
+    """A partial sum passes between floats, in at least the type that it came in."""
+    source, target = node.input().dtype, node.output().dtype
+    if not {source, target} <= FLOATS or bits_of(source) > bits_of(widened(target)):
+        return unary(node)
+    return loops(node, "... -> ...", linear=((0,),), localise=lambda local: local.again(to=local.result_dtype()))
+
+
 @rule_for("CastLike")
 def cast_like(node: Node) -> Rule:
     example = leading(node.input(1).rank, "e")  # only its type is read, so it may be split in any way
@@ -45,6 +53,11 @@ def cast_like(node: Node) -> Rule:
 
 @rule_for("Dropout")
 def dropout(node: Node) -> Rule:
-    if node.parameter("training_mode", False):
-        raise UndecidableError  # random numbers are drawn whole
-    return loops(node, "..., -, - -> ..., ...")
+    """In training each rank draws the whole mask from the same seed and keeps its part, so all meshes draw alike."""
+
+    def localise(local: Local) -> Sequence[str]:
+        ones = local.emit.filled(1, local.dtype(), local.node.input().dims)
+        factors, *mask = (drawn and local.part_of(drawn, index) for index, drawn in enumerate(local.again(ones)))
+        return [local.emit.op("Mul", local.input(), factors), *mask]
+
+    return loops(node, "..., -, - -> ..., ...", localise=localise if node.parameter("training_mode", False) else None)

@@ -10,14 +10,14 @@ from typing import NamedTuple
 
 from onnx import TensorProto
 
+from specc.ir.constant import numpy_type
+from specc.ir.graph import Node, Value
 from specc.layout.size import Shape, Size, UndecidableError, is_integral, product, quotient, terms
-from specc.model.constant import numpy_type
-from specc.model.graph import Node, Value
 
 Product = tuple[str, ...]  # the loops of one dimension
 
 
-class Term(NamedTuple):
+class EquationTerm(NamedTuple):
     """An operand or result, with the loops of each dimension."""
 
     shape: Shape
@@ -44,7 +44,7 @@ class Equation:
 
     def __init__(self, text: str, node: Node, sizes: Mapping[str, Size], broadcast: bool) -> None:
         left, right = text.split("->")
-        written = [*_paired(left, node.inputs), *_paired(right, node.outputs)]
+        written = [*_paired(left, node.inputs), *_paired(right, node.writes)]
         spare = max(
             (value.rank - len(words) + 1 for value, words in filter(None, written) if "..." in words), default=0
         )
@@ -56,7 +56,7 @@ class Equation:
     def _length(self, dim: Product) -> Size:
         return product(self.sizes[name] for name in dim)
 
-    def _without_broadcasts(self, term: Term) -> Term:
+    def _without_broadcasts(self, term: EquationTerm) -> EquationTerm:
         pairs = zip(term.dims, term.shape, strict=True)
         return term._replace(dims=tuple(() if n == 1 and self._length(dim) != 1 else dim for dim, n in pairs))
 
@@ -77,7 +77,7 @@ def _paired(side: str, values: Sequence[Value | None]) -> Iterator[tuple[Value, 
     for index, value in enumerate(values):
         if value is None or texts[index].strip() == "-":
             yield None
-        elif value.shape is not None and (is_movable(value.dtype) or _is_sliced_while_compiling(value)):
+        elif value.sizes is not None and (is_movable(value.dtype) or _is_sliced_while_compiling(value)):
             yield value, texts[index].split()
         else:
             raise UndecidableError
@@ -87,19 +87,19 @@ def _is_sliced_while_compiling(value: Value) -> bool:
     return value.constant is not None and value.dtype != TensorProto.STRING
 
 
-def _term(value: Value, words: list[str], spare: int) -> Term:
+def _term(value: Value, words: list[str], spare: int) -> EquationTerm:
     words = [name for word in words for name in (leading(spare) if word == "..." else [word])]
     if len(words) < value.rank:
         raise UndecidableError
     aligned = words[len(words) - value.rank :]
-    return Term(value.dims, tuple(tuple(n for n in word.split("*") if n not in ("_", "1")) for word in aligned))
+    return EquationTerm(value.dims, tuple(tuple(n for n in word.split("*") if n not in ("_", "1")) for word in aligned))
 
 
-def _dimensions(tensors: Sequence[Term]) -> list[tuple[Product, Size]]:
+def _dimensions(tensors: Sequence[EquationTerm]) -> list[tuple[Product, Size]]:
     return [(dim, length) for term in tensors for dim, length in zip(term.dims, term.shape, strict=True) if dim]
 
 
-def _measured(tensors: Sequence[Term], given: Mapping[str, Size]) -> dict[str, Size]:
+def _measured(tensors: Sequence[EquationTerm], given: Mapping[str, Size]) -> dict[str, Size]:
     """Each loop takes its size from the first dimension in which it is the only unknown."""
     names = [name for term in tensors for name in term.loops]
     sizes = {**given, **{name: int(name) for name in names if name.isdecimal()}}

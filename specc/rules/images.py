@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from specc.ir.graph import Node
 from specc.layout.size import UndecidableError
-from specc.model.graph import Node
 from specc.rules.equation import leading
 from specc.rules.local import Local
 from specc.rules.notation import dims, loops

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 from onnx import TensorProto
 
+from specc.ir.builder import Builder
+from specc.ir.graph import Node
+from specc.ir.schema import CONTRIB
 from specc.layout.size import Size, UndecidableError
-from specc.model.emit import Emitter
-from specc.model.graph import Node
 from specc.rules.equation import leading
 from specc.rules.local import Local, zero_unless
 from specc.rules.notation import dims, loops
@@ -22,10 +23,10 @@ def _own_indices(local: Local, operand: int, length: Size) -> tuple[str, str, st
         "Where", emit.op("Less", given, emit.scalar(0)), emit.op("Add", given, emit.scalar(length)), given
     )
     shifted = emit.op("Sub", wrapped, local.offset("v"))
-    return given, shifted, _between(emit, shifted, 0, local.size("v"))
+    return given, shifted, between(emit, shifted, 0, local.size("v"))
 
 
-def _between(emit: Emitter, indices: str, start: Size, stop: Size) -> str:
+def between(emit: Builder, indices: str, start: Size, stop: Size) -> str:
     above, below = emit.op("Greater", indices, emit.scalar(start - 1)), emit.op("Less", indices, emit.scalar(stop))
     return emit.op("And", above, below)
 
@@ -35,27 +36,27 @@ def _masked_indices(local: Local, operand: int, length: Size) -> tuple[str, str]
     emit = local.emit
     given, shifted, is_mine = _own_indices(local, operand, length)
     # An index outside the whole table stays as it is, so that it fails here as it does in the source.
-    elsewhere = emit.op("Where", _between(emit, given, -length, length), emit.scalar(0), given)
+    elsewhere = emit.op("Where", between(emit, given, -length, length), emit.scalar(0), given)
     return emit.op("Where", is_mine, shifted, elsewhere), is_mine
 
 
-def _with_trailing(emit: Emitter, mask: str, rank: int, trailing: int) -> str:
+def _with_trailing(emit: Builder, mask: str, rank: int, trailing: int) -> str:
     return emit.op("Unsqueeze", mask, axes=range(rank, rank + trailing)) if trailing else mask
 
 
-def look_up(local: Local, table: int = 0, indices: int = 1, axis: int = 0, op: str = "Gather") -> str:
+def look_up(local: Local, table: int = 0, indices: int = 1, axis: int = 0) -> str:
     """The entries that are in this rank's block of the loop `v`, and zeros for the others."""
-    emit, data = local.emit, local.node.input(table)
+    emit, node, data = local.emit, local.node, local.node.input(table)
     safe, is_mine = _masked_indices(local, indices, data.dims[axis])
-    is_mine = _with_trailing(
-        emit, is_mine, local.node.input(indices).rank, data.rank - axis - 1 if op == "Gather" else 0
-    )
-    return zero_unless(emit, is_mine, emit.op(op, local.input(table), safe, axis=axis), data.dtype)
+    trailing = 0 if node.op == "GatherElements" else data.rank - axis - 1
+    is_mine = _with_trailing(emit, is_mine, node.input(indices).rank, trailing)
+    found = emit.op("Gather", local.input(table), safe) if table else local.again(local.input(), safe)[0]
+    return zero_unless(emit, is_mine, found, node.output().dtype)
 
 
 def _lookup(node: Node, equation: str, matrix: Sequence[str] | None = None) -> Rule:
     def localise(local: Local) -> str | Sequence[str]:
-        return look_up(local, axis=local.node.axis(), op=local.node.op) if local.is_split("v") else local.again()
+        return look_up(local, axis=local.node.axis()) if local.is_split("v") else local.again()
 
     reduction = "max" if node.input().dtype == TensorProto.BOOL else "sum"
     return loops(
@@ -77,6 +78,27 @@ def gather(node: Node) -> Rule:
     return _lookup(node, f"{data}, {indices} -> {dims(rank, {axis: indices})}", f"{indices} {data}".split())
 
 
+@rule_for("GatherBlockQuantized", CONTRIB)
+def quantized_gather(node: Node) -> Rule:
+    """The table is split only along the axis that is indexed, and only if its blocks run along another."""
+    axis, rank, indices = node.axis(0, "gather_axis"), node.input().rank, " ".join(leading(node.input(1).rank, "i"))
+    others = dict.fromkeys(range(rank), "_")
+    data = dims(rank, others | {axis: "v"})
+
+    def localise(local: Local) -> str | Sequence[str]:
+        return look_up(local, axis=axis) if local.is_split("v") else local.again()
+
+    return loops(
+        node,
+        f"{data}, {indices}, {data}, {data} -> {dims(rank, others | {axis: indices})}",
+        broadcast=True,
+        reduced=["v"] if axis != node.axis(1, "quantize_axis") else [],
+        in_blocks=["v"],
+        reduction="sum",
+        localise=localise,
+    )
+
+
 @rule_for("GatherElements")
 def gather_elements(node: Node) -> Rule:
     data, picked = (dims(node.input().rank, {node.axis(): word}) for word in "vi")
@@ -96,8 +118,10 @@ def gather_nd(node: Node) -> Rule:
 
 def _scatter(node: Node, equation: str, updates: Sequence[str], axis: int) -> Rule:
     """Only adding can be done by parts: of the updates, which leaves a partial sum, or of the indexed axis."""
-    if node.parameter("reduction") != "add" or node.input().dtype == TensorProto.BOOL:
-        return loops(node, equation, whole=["v"])
+    how, is_number = node.parameter("reduction", "none"), node.input().dtype != TensorProto.BOOL
+    linear = ((0, 2),) if how in ("add", "none") and is_number else ()
+    if how != "add" or not is_number:
+        return loops(node, equation, whole=["v"], linear=linear)
 
     def localise(local: Local) -> Sequence[str]:
         if not local.is_split("v"):
@@ -108,9 +132,19 @@ def _scatter(node: Node, equation: str, updates: Sequence[str], axis: int) -> Ru
             is_mine = _with_trailing(
                 emit, emit.op("Squeeze", is_mine, axes=[len(updates)]), len(updates), data.rank - 1
             )
-        return local.again(local.input(), indices, zero_unless(emit, is_mine, local.input(2), data.dtype))
+        return local.again(local.input(), indices, zero_unless(emit, is_mine, local.input(2), local.dtype()))
 
-    return loops(node, equation, reduced=updates, in_blocks=["v"], reduction="sum", once=(0,), localise=localise)
+    return loops(
+        node,
+        equation,
+        reduced=updates,
+        in_blocks=["v"],
+        reduction="sum",
+        bias_operands=(0,),
+        linear=linear,
+        localise=localise,
+        in_float32=True,
+    )
 
 
 @rule_for("ScatterND")
@@ -163,7 +197,7 @@ def one_hot(node: Node) -> Rule:
 
 @rule_for("Compress")
 def compress(node: Node) -> Rule:
-    if "axis" not in node.attributes:
+    if "axis" not in node.attrs:
         raise UndecidableError
     words = dims(node.input().rank, {node.axis(): "_"})
     return loops(node, f"{words}, _ -> {words}", least=dict.fromkeys(words.split(), 1))

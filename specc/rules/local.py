@@ -1,14 +1,16 @@
 """What a rule's `localise` function sees: one node on one rank."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from typing import Any, Protocol
 
 from onnx import TensorProto
 
+from specc.ir.builder import Builder
+from specc.ir.graph import HALVES, Node
+from specc.layout.layout import Layout
 from specc.layout.size import Shape, Size
-from specc.model.emit import Emitter
-from specc.model.graph import Node
+from specc.rules.rule import Rule
 
 # onnxruntime has no Where kernel for these.
 _WHERE_AS = {
@@ -20,17 +22,29 @@ _WHERE_AS = {
 
 class Local(Protocol):
     node: Node
+    assignment: Layout
 
     @property
-    def emit(self) -> Emitter: ...
+    def emit(self) -> Builder: ...
 
     def input(self, index: int = 0) -> str:
         """This rank's part of an operand."""
+
+    def row(self, index: int, row: int) -> str:
+        """One row of that. A weight's is a tensor of its own, so that nothing is copied."""
+
+    def dtype(self, index: int = 0) -> int:
+        """The type that `input` gives an operand in."""
+
+    def result_dtype(self) -> int: ...
 
     def result_shape(self, index: int = 0) -> Shape:
         """The shape of this rank's part of a result."""
 
     def operand_shape(self, index: int = 0) -> Shape: ...
+
+    def part_of(self, whole: str, index: int) -> str:
+        """This rank's part of a tensor that is like the whole of a result."""
 
     def is_split(self, *loops: str) -> bool: ...
 
@@ -52,11 +66,19 @@ class Local(Protocol):
     def exchange(self, index: int, tensor: str) -> str:
         """Combines the rule's statistics number `index` with the other ranks."""
 
+    def with_bodies(self, splits: Mapping[Node, tuple[Rule, Layout]]) -> Sequence[str]:
+        """Emits the node with each node of its bodies split by a rule and an assignment, which need no collective."""
+
     def again(self, *inputs: str, **parameters: Any) -> Sequence[str]:
         """Emits the node with its first operands and the named attributes or operands replaced. `None` removes."""
 
 
-def zero_unless(emit: Emitter, condition: str, tensor: str, dtype: int) -> str:
+def widened(dtype: int) -> int:
+    """The type to add up in: a sum of 16-bit floats can overflow where the result would not."""
+    return TensorProto.FLOAT if dtype in HALVES else dtype
+
+
+def zero_unless(emit: Builder, condition: str, tensor: str, dtype: int) -> str:
     """Selects rather than multiplies, which would turn an infinity into NaN."""
     wide = _WHERE_AS.get(dtype, dtype)  # type: ignore[call-overload]
     return emit.cast(emit.op("Where", condition, emit.cast(tensor, dtype, wide), emit.constant(0, wide)), wide, dtype)

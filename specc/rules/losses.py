@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from specc.model.graph import Node
+from specc.ir.graph import Node
 from specc.rules.equation import leading
-from specc.rules.local import Local
+from specc.rules.local import Local, widened
 from specc.rules.notation import loops
 from specc.rules.registry import rule_for
 from specc.rules.rule import Rule
@@ -26,7 +26,7 @@ def classification(node: Node) -> Rule:
         # With every score at -1, the likelihood loss adds up the weights of the samples that count.
         weight = emit.op(
             "NegativeLogLikelihoodLoss",
-            emit.filled(-1, dtype, local.operand_shape()),
+            emit.filled(-1, local.dtype(), local.operand_shape()),
             *(local.input(index) for index in (1, 2) if local.node.has_input(index)),
             reduction="sum",
             ignore_index=local.node.parameter("ignore_index"),
@@ -38,7 +38,8 @@ def classification(node: Node) -> Rule:
         equation,
         free=samples,
         whole=["c"],
-        exchanges=[("", dtype, "sum")] * (2 if mode == "mean" else 1),
+        exchanges=[("", widened(dtype), "sum")] * (2 if mode == "mean" else 1),
         matrix=scores.split(),
         localise=localise,
+        in_float32=True,
     )

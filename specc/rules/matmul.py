@@ -3,8 +3,8 @@
 import re
 from collections import Counter
 
-from specc.model.graph import Node
-from specc.model.schema import CONTRIB
+from specc.ir.graph import Node
+from specc.ir.schema import CONTRIB
 from specc.rules.equation import leading
 from specc.rules.notation import loops
 from specc.rules.registry import rule_for
@@ -23,7 +23,7 @@ def _matrix(node: Node, right: int = 1) -> list[str]:
 
 def _features(node: Node, right: int = 1) -> tuple[str, str]:
     """In `W @ x` the output features are the rows."""
-    return "k", "m" if node.input(0).from_weights and not node.input(right).from_weights else "n"
+    return "k", "m" if node.input(0).is_weight and not node.input(right).is_weight else "n"
 
 
 def _per_row(node: Node, index: int) -> str:
@@ -56,7 +56,7 @@ def gemm(node: Node) -> Rule:
         reduced=["k"],
         reduction="sum",
         linear=() if node.has_input(2) else ((0,), (1,)),
-        once=(2,),
+        bias_operands=(2,),
         matrix=_matrix(node),
         features=_features(node),
     )
@@ -89,7 +89,7 @@ def matmul_integer_to_float(node: Node) -> Rule:
         broadcast=True,
         reduced=["k"],
         reduction="sum",
-        once=(6,),
+        bias_operands=(6,),
         matrix=_matrix(node),
         features=("k", "n"),
     )
@@ -97,13 +97,13 @@ def matmul_integer_to_float(node: Node) -> Rule:
 
 @rule_for("Einsum")
 def einsum(node: Node) -> Rule:
-    left, arrow, right = node.attributes["equation"].replace(" ", "").partition("->")
+    left, arrow, right = node.attrs["equation"].replace(" ", "").partition("->")
     operands = [re.findall(r"\.\.\.|\w", term) for term in left.split(",")]
     counts = Counter(word for words in operands for word in words)
     implicit = ["..."] * ("..." in counts) + sorted(word for word, n in counts.items() if n == 1 and word != "...")
     result = re.findall(r"\.\.\.|\w", right) if arrow else implicit
     summed = [word for word in counts if word not in result and word != "..."]
-    weights = [words for words, value in zip(operands, node.operands, strict=True) if value.from_weights]
+    weights = [words for words, value in zip(operands, node.operands, strict=True) if value.is_weight]
     made = [word for words in weights for word in words if word in result and counts[word] == 1]
     return loops(
         node,

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
+from specc.ir.graph import Node
+from specc.ir.schema import CONTRIB
 from specc.layout.size import UndecidableError
-from specc.model.graph import Node
-from specc.model.schema import CONTRIB
 from specc.rules.equation import leading
-from specc.rules.local import Local
+from specc.rules.local import Local, widened
 from specc.rules.notation import dims, loops
-from specc.rules.reduction import scaled_by_share, widened
+from specc.rules.reduction import scaled_by_share
 from specc.rules.registry import rule_for
 from specc.rules.rule import Rule
 
@@ -25,24 +25,23 @@ def _softmax_axes(node: Node) -> Sequence[int]:
 
 @rule_for("LogSoftmax Softmax")
 def softmax(node: Node) -> Rule:
-    axes, dtype = _softmax_axes(node), node.input().dtype
+    axes, dtype = _softmax_axes(node), widened(node.input().dtype)
     row, statistic = _row(node, axes)
-    wide = widened(dtype)
 
     def localise(local: Local) -> str | Sequence[str]:
         if not local.is_split(*row):
             return local.again()
         emit = local.emit
         peak = local.exchange(0, emit.op("ReduceMax", local.input(), axes=axes))
-        shifted = emit.op("Sub", emit.cast(local.input(), dtype, wide), emit.cast(peak, dtype, wide))
+        shifted = emit.op("Sub", local.input(), peak)
         powers = emit.op("Exp", shifted)
         total = local.exchange(1, emit.op("ReduceSum", powers, axes=axes))
         if local.node.op == "Softmax":
-            return emit.cast(emit.op("Div", powers, total), wide, dtype)
-        return emit.cast(emit.op("Sub", shifted, emit.op("Log", total)), wide, dtype)
+            return emit.op("Div", powers, total)
+        return emit.op("Sub", shifted, emit.op("Log", total))
 
-    exchanges = [(statistic, dtype, "max"), (statistic, wide, "sum")]
-    return loops(node, "... -> ...", shared=row, exchanges=exchanges, localise=localise)
+    exchanges = [(statistic, dtype, "max"), (statistic, dtype, "sum")]
+    return loops(node, "... -> ...", shared=row, exchanges=exchanges, localise=localise, in_float32=True)
 
 
 @rule_for("Hardmax")
@@ -66,16 +65,16 @@ def layer_norm(node: Node) -> Rule:
         emit = local.emit
 
         def mean(index: int, tensor: str) -> str:
-            return local.exchange(index, scaled_by_share(local, emit.op("ReduceMean", tensor, axes=axes), row, wide))
+            return local.exchange(index, scaled_by_share(local, emit.op("ReduceMean", tensor, axes=axes), row))
 
-        x = emit.cast(local.input(), dtype, wide)
+        x = local.input()
         x = emit.op("Sub", x, mean(1, x)) if is_centred else x
         deviation = emit.op("Sqrt", emit.op("Add", mean(0, emit.op("Mul", x, x)), emit.constant(epsilon, wide)))
-        y = emit.op("Mul", emit.cast(emit.op("Div", x, deviation), wide, dtype), local.input(1))
+        y = emit.op("Mul", emit.op("Div", x, deviation), local.input(1))
         return emit.op("Add", y, local.input(2)) if local.node.has_input(2) else y
 
     exchanges = [(statistic, wide, "sum")] * (1 + is_centred)
-    return loops(node, equation, broadcast=True, shared=row, exchanges=exchanges, localise=localise)
+    return loops(node, equation, broadcast=True, shared=row, exchanges=exchanges, localise=localise, in_float32=True)
 
 
 @rule_for("SkipLayerNormalization SkipSimplifiedLayerNormalization", CONTRIB)
@@ -85,10 +84,36 @@ def skip_layer_norm(node: Node) -> Rule:
 
 @rule_for("BatchNormalization")
 def batch_norm(node: Node) -> Rule:
-    words = dims(node.input().rank)
-    is_training = node.parameter("training_mode") or len(node.results) > 1
-    batch = [name for name in words.split() if name != "d1"] if is_training else ()
-    return loops(node, f"{words}, d1, d1, d1, d1 -> {words}, d1, d1, d1, d1", whole=batch)
+    """In training, the ranks that split the batch or the image exchange each channel's statistics."""
+    axes = [axis for axis in range(node.input().rank) if axis != 1]
+    (batch, statistic), wide = _row(node, axes), widened(node.input().dtype)
+    equation = "{0}, d1, d1, d1, d1 -> {0}, d1, d1, d1, d1".format(dims(node.input().rank))
+    if not node.parameter("training_mode") or len({value.dtype for value in node.operands}) > 1:
+        return loops(node, equation, whole=batch if node.parameter("training_mode") or len(node.results) > 1 else ())
+
+    def localise(local: Local) -> Sequence[str]:
+        if not local.is_split(*batch):
+            return local.again()
+        emit, momentum = local.emit, local.node.parameter("momentum", 0.9)
+
+        def mean(index: int, tensor: str) -> str:
+            return local.exchange(index, scaled_by_share(local, emit.op("ReduceMean", tensor, axes=axes), batch))
+
+        def running(index: int, found: str) -> str:
+            terms = (local.input(index), momentum), (emit.reshape(found, [local.size("d1")]), 1 - momentum)
+            return emit.op("Add", *(emit.op("Mul", term, emit.constant(share, wide)) for term, share in terms))
+
+        centred = emit.op("Sub", local.input(), centre := mean(0, local.input()))
+        variance = mean(1, emit.op("Mul", centred, centred))
+        deviation = emit.op(
+            "Sqrt", emit.op("Add", variance, emit.constant(local.node.parameter("epsilon", 1e-5), wide))
+        )
+        scale, bias = (emit.reshape(local.input(it), [local.size("d1"), *[1] * len(axes[1:])]) for it in (1, 2))
+        y = emit.op("Add", emit.op("Mul", centred, emit.op("Div", scale, deviation)), bias)
+        return [y, running(3, centre), running(4, variance)]
+
+    exchanges = [(statistic, wide, "sum")] * 2
+    return loops(node, equation, shared=batch, exchanges=exchanges, localise=localise, in_float32=True)
 
 
 @rule_for("InstanceNormalization")

@@ -3,9 +3,9 @@
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
+from specc.ir.graph import Node
 from specc.layout.size import Size, symbols
-from specc.model.graph import Node
-from specc.rules.equation import Equation, Term, leading
+from specc.rules.equation import Equation, EquationTerm, leading
 from specc.rules.rule import Exchange, Indexing, Kind, Loop, Rule, Window
 
 
@@ -29,6 +29,7 @@ def loops(
     least: Mapping[str, int] | None = None,
     matrix: Sequence[str] | None = None,
     features: tuple[str, str] | None = None,
+    experts: str = "",
     exchanges: Iterable[tuple[str, int, str | int]] = (),
     **fields: Any,
 ) -> Rule:
@@ -41,11 +42,12 @@ def loops(
     read, windows, least = Equation(equation, node, sizes or {}, broadcast), windows or {}, least or {}
     operands, results = ([term.loops for term in side if term] for side in (read.operands, read.results))
     in_results = {name for name in read.sizes if all(name in result for result in results)}
+    is_empty = any(0 in value.dims for value in (*node.operands[:1], *node.results))  # then no halo arrives
     kinds = {  # a later line overrides an earlier one
         **dict.fromkeys([*free, *(name for operand in operands for name in operand if name in in_results)], Kind.FREE),
         **dict.fromkeys(shared, Kind.SHARED),
         **dict.fromkeys(reduced, Kind.REDUCED),
-        **dict.fromkeys(windows, Kind.WINDOWED),
+        **dict.fromkeys(windows, Kind.WHOLE if is_empty else Kind.WINDOWED),
         **dict.fromkeys([*whole, *read.unsplittable(windows)], Kind.WHOLE),
     }
 
@@ -68,6 +70,7 @@ def loops(
         results=tuple(_indexing(term, position) if term else None for term in read.results),
         matrix=tuple(position[name] for name in order if name in position),
         features=(position[features[0]], position[features[1]]) if features and {*features} <= {*position} else None,
+        experts=position.get(experts),
         exchanges=tuple(
             Exchange(_indexing(_statistics(words, read.sizes), position), dtype, combine)
             for words, dtype, combine in exchanges
@@ -76,15 +79,15 @@ def loops(
     )
 
 
-def _indexing(term: Term, position: Mapping[str, int]) -> Indexing:
+def _indexing(term: EquationTerm, position: Mapping[str, int]) -> Indexing:
     return Indexing(term.shape, tuple(tuple(position[name] for name in dim) for dim in term.dims))
 
 
-def _statistics(text: str, sizes: Mapping[str, Size]) -> Term:
+def _statistics(text: str, sizes: Mapping[str, Size]) -> EquationTerm:
     """Each word is a loop, or a number for a dimension that has none."""
     words = text.split()
     shape = tuple(int(word) if word.isdecimal() else sizes[word] for word in words)
-    return Term(shape, tuple(() if word.isdecimal() else (word,) for word in words))
+    return EquationTerm(shape, tuple(() if word.isdecimal() else (word,) for word in words))
 
 
 def _tells_a_length(node: Node) -> bool:

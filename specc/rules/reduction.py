@@ -2,11 +2,9 @@
 
 from collections.abc import Sequence
 
-from onnx import TensorProto
-
-from specc.model.graph import FLOATS, Node
+from specc.ir.graph import FLOATS, Node
 from specc.rules.equation import leading
-from specc.rules.local import Local
+from specc.rules.local import Local, widened
 from specc.rules.notation import dims, loops
 from specc.rules.registry import rule_for
 from specc.rules.rule import Rule
@@ -37,35 +35,41 @@ def _describe(node: Node) -> tuple[str, list[str], list[str]]:
     return f"{' '.join(names)}, - -> {result}", [names[axis] for axis in axes], names
 
 
-def widened(dtype: int) -> int:
-    """The type to add up in: a sum of 16-bit floats can overflow where the result would not."""
-    return dtype if dtype == TensorProto.DOUBLE else TensorProto.FLOAT
-
-
-def scaled_by_share(local: Local, mean: str, loops_: Sequence[str], dtype: int) -> str:
+def scaled_by_share(local: Local, mean: str, loops_: Sequence[str]) -> str:
     """A mean of this rank's part, weighted so that the ranks' results add up to the mean of the whole."""
     share = local.share(*loops_)
-    return mean if share == 1 else local.emit.op("Mul", mean, local.emit.constant(float(share), dtype))
+    return mean if share == 1 else local.emit.op("Mul", mean, local.emit.constant(float(share), local.dtype()))
 
 
 @rule_for(" ".join(_PENDING))
 def pending(node: Node) -> Rule:
     equation, reduced, names = _describe(node)
     linear = ((0,),) if node.op == "ReduceSum" else ()
-    return loops(node, equation, reduced=reduced, reduction=_PENDING[node.op], linear=linear, matrix=names)
+    how = _PENDING[node.op]
+    return loops(
+        node, equation, reduced=reduced, reduction=how, linear=linear, matrix=names, in_float32=how in ("sum", "prod")
+    )
 
 
 @rule_for("GlobalAveragePool ReduceMean")
 def mean(node: Node) -> Rule:
     equation, reduced, names = _describe(node)
-    dtype = node.input().dtype
-    if dtype not in FLOATS:
+    if node.input().dtype not in FLOATS:
         return loops(node, equation, matrix=names)  # each part's mean would be rounded
 
     def localise(local: Local) -> str:
-        return scaled_by_share(local, local.again()[0], reduced, dtype)
+        return scaled_by_share(local, local.again()[0], reduced)
 
-    return loops(node, equation, reduced=reduced, reduction="sum", linear=((0,),), matrix=names, localise=localise)
+    return loops(
+        node,
+        equation,
+        reduced=reduced,
+        reduction="sum",
+        linear=((0,),),
+        matrix=names,
+        localise=localise,
+        in_float32=True,
+    )
 
 
 @rule_for("ReduceL2 ReduceLogSum")
@@ -73,18 +77,16 @@ def function_of_sum(node: Node) -> Rule:
     equation, reduced, names = _describe(node)
     add, finish = ("ReduceSumSquare", "Sqrt") if node.op == "ReduceL2" else ("ReduceSum", "Log")
     axes, keepdims, dtype = reduced_axes(node), node.parameter("keepdims", 1), node.input().dtype
-    wide = widened(dtype)
 
     def localise(local: Local) -> str | Sequence[str]:
         if not local.is_split(*reduced):
             return local.again()
-        emit = local.emit
-        total = emit.op(add, emit.cast(local.input(), dtype, wide), axes=axes, keepdims=keepdims)
-        return emit.cast(emit.op(finish, local.exchange(0, total)), wide, dtype)
+        total = local.emit.op(add, local.input(), axes=axes, keepdims=keepdims)
+        return local.emit.op(finish, local.exchange(0, total))
 
-    exchanges = [(equation.split("->")[1], wide, "sum")]
+    exchanges = [(equation.split("->")[1], widened(dtype), "sum")]
     shared = reduced if dtype in FLOATS else ()
-    return loops(node, equation, shared=shared, exchanges=exchanges, matrix=names, localise=localise)
+    return loops(node, equation, shared=shared, exchanges=exchanges, matrix=names, localise=localise, in_float32=True)
 
 
 @rule_for("ReduceLogSumExp")
@@ -100,8 +102,8 @@ def log_sum_exp(node: Node) -> Rule:
             return local.again()
         return local.again(local.exchange(0, local.again(keepdims=1)[0]))
 
-    exchanges = [(dims(len(names), dict.fromkeys(axes, "1")), dtype, axes[0])]
-    return loops(node, equation, shared=reduced, exchanges=exchanges, matrix=names, localise=localise)
+    exchanges = [(dims(len(names), dict.fromkeys(axes, "1")), widened(dtype), axes[0])]
+    return loops(node, equation, shared=reduced, exchanges=exchanges, matrix=names, localise=localise, in_float32=True)
 
 
 @rule_for("GlobalLpPool")

@@ -1,9 +1,13 @@
 """Which function gives each operator's rule."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 
-from specc.model.graph import Node
-from specc.rules.rule import Rule
+from specc.errors import working_on
+from specc.ir.graph import Node, Value
+from specc.ir.schema import OLDEST_OPSET
+from specc.layout.size import UndecidableError
+from specc.rules.rule import Indexing, Rule
 
 MakeRule = Callable[[Node], Rule]
 
@@ -18,3 +22,26 @@ def rule_for(operators: str, domain: str = "") -> Callable[[MakeRule], MakeRule]
         return make
 
     return register
+
+
+def rule_of(node: Node) -> Rule:
+    """The node's rule. Where there is none, one with no loops, under which the node runs replicated."""
+    if (make := RULES.get((node.domain, node.op))) and (node.domain or node.opset >= OLDEST_OPSET) and _has_axes(node):
+        with working_on(node), suppress(UndecidableError):
+            return make(node)
+    return Rule((), (None,) * len(node.reads), (None,) * len(node.writes), is_fallback=True)
+
+
+def _has_axes(node: Node) -> bool:
+    """Whether the first operand has the dimensions that the node's axes would count."""
+    first = node.inputs[0] if node.inputs else None
+    if first is None or first.container is not None:
+        return True
+    return first.sizes is not None and (first.rank > 0 or not node.op.startswith("Reduce"))
+
+
+def slots(node: Node, rule: Rule) -> Iterator[tuple[int, Value, Indexing]]:
+    """The node's data operands and results, numbered along `reads + writes`."""
+    for slot, (value, tensor) in enumerate(zip(node.reads + node.writes, rule.operands + rule.results, strict=True)):
+        if value and tensor:
+            yield slot, value, tensor

@@ -6,11 +6,12 @@ the node's tensors. Checking, propagating, searching, costing and lowering all g
 
 import enum
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
+from specc.ir.collectives import Collective
 from specc.layout.cut import Cut, Cuts, block_axes, blocks, shortest_length
 from specc.layout.layout import Layout, Placed, compare
 from specc.layout.mesh import Axes
@@ -30,6 +31,14 @@ class Kind(enum.Enum):
     SHARED = "shared"  # the ranks exchange statistics, such as a row's maximum
     WINDOWED = "windowed"  # each rank needs a halo from its neighbours
     WHOLE = "whole"  # must not be split
+
+
+ANY_KIND, FREE_ONLY = frozenset(Kind), frozenset([Kind.FREE])
+
+
+def splittable_kinds(collectives: Container[str]) -> frozenset[Kind]:
+    """Halos travel by AllToAllV."""
+    return ANY_KIND if Collective.ALL_TO_ALL_V in collectives else ANY_KIND - {Kind.WINDOWED}
 
 
 class Window(NamedTuple):
@@ -93,12 +102,14 @@ class Rule:
     reduction: str = ""  # what reduced loops leave pending
     linear: tuple[tuple[int, ...], ...] = ()  # each a set of operands that may all stay partial sums
     moves: bool = False  # the first operand's elements are only moved, so any reduction may stay pending
-    once: tuple[int, ...] = ()  # operands, such as a bias, that only one member of a partial sum may add
+    bias_operands: tuple[int, ...] = ()  # operands, such as a bias, that only one member of a partial sum may add
     exchanges: tuple[Exchange, ...] = ()
     features: tuple[int, int] | None = None  # a linear layer's loops over input and output features
+    experts: int | None = None  # the loop over the experts of a mixture
     strategy_on_result: bool = False  # MindSpore writes the first operand's strategy over the result
     localise: Localise | None = None  # emits one rank's share, where repeating the node would not do
     fixed: Layout | None = None  # the only assignment that the node can have; it is always localised
+    in_float32: bool = False  # a 16-bit node's partial sums are computed and held in float32
     is_fallback: bool = False  # the operator has no rule, or none for these shapes
 
     @property
@@ -109,6 +120,12 @@ class Rule:
     def unsplit(self) -> Layout:
         return Layout.replicated(len(self.loops))
 
+    @cached_property
+    def lookup(self) -> int | None:
+        """The loop over the rows of a table that the node indexes."""
+        is_indexed = (it.in_blocks and it.kind in (Kind.REDUCED, Kind.SHARED) for it in self.loops)
+        return next((index for index, found in enumerate(is_indexed) if found and index != self.experts), None)
+
     def index(self, name: str) -> int:
         return next(index for index, loop in enumerate(self.loops) if loop.name == name)
 
@@ -118,6 +135,11 @@ class Rule:
         for loop in dim:
             yield loop, offset
             offset = offset * self.loops[loop].size
+
+    def place_in(self, tensor: Indexing, loop: int, outer: Size) -> tuple[int, Size] | None:
+        """The dimension that has a factor of the loop, and the factor's `outer` there."""
+        places = ((dim, on, offset) for dim, loops in enumerate(tensor.dims) for on, offset in self.offsets(loops))
+        return next(((dim, offset * outer) for dim, on, offset in places if on == loop), None)
 
     @lru_cache(maxsize=16384)  # noqa: B019 - repeated layers share their rules
     def lift(self, tensor: Indexing, layout: Layout) -> Layout:
@@ -162,8 +184,30 @@ class Rule:
         return grown if grown and self.loops[placed[0]].admits(grown.dims[placed[0]]) else None
 
     @lru_cache(maxsize=16384)  # noqa: B019
-    def extended(self, assignment: Layout, offer: Layout, kinds: frozenset[Kind] = frozenset(Kind)) -> Layout:
-        """The assignment with every cut of `offer`, on loops of the given kinds, that the node can take."""
+    def taking(
+        self,
+        assignment: Layout,
+        slot: int,
+        layout: Layout,
+        kinds: frozenset[Kind] = ANY_KIND,
+        closed: frozenset[int] = frozenset(),
+    ) -> Layout:
+        """One step of propagation: the assignment with what it can take of the layout of the tensor in `slot`.
+
+        A result's layout never makes a node communicate.
+        """
+        tensor = (self.operands + self.results)[slot]
+        assert tensor
+        kinds = kinds if slot < len(self.operands) else FREE_ONLY
+        return self.extended(assignment, self.lift(tensor, layout), kinds, closed)
+
+    @lru_cache(maxsize=16384)  # noqa: B019
+    def extended(
+        self, assignment: Layout, offer: Layout, kinds: frozenset[Kind] = ANY_KIND, closed: frozenset[int] = frozenset()
+    ) -> Layout:
+        """The assignment with every cut of `offer` that the node can take, on loops of those kinds and not `closed`."""
+        if closed:
+            offer = Layout(tuple(() if loop in closed else cuts for loop, cuts in enumerate(offer.dims)))
         if not any(assignment.dims) and all(
             not cuts or (loop.kind in kinds and loop.admits(cuts))
             for loop, cuts in zip(self.loops, offer.dims, strict=True)
@@ -183,6 +227,10 @@ class Rule:
     def exchange_axes(self, exchange: Exchange, assignment: Layout) -> Axes:
         own = exchange.tensor.loops
         return self.axes(assignment, [index for index in range(len(self.loops)) if index not in own])
+
+    def is_shared(self, assignment: Layout) -> bool:
+        """Whether several ranks contribute to one element of a result."""
+        return bool(self.reduced_axes(assignment)) or any(self.exchange_axes(e, assignment) for e in self.exchanges)
 
     def __str__(self) -> str:
         def text(tensor: Indexing | None) -> str:

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 from onnx import TensorProto
 
-from specc.model.graph import Node
+from specc.ir.graph import Node
 from specc.rules.equation import leading
-from specc.rules.local import Local
+from specc.rules.local import Local, widened
 from specc.rules.notation import dims, loops
 from specc.rules.registry import rule_for
 from specc.rules.rule import Rule
@@ -45,7 +45,7 @@ def top_k(node: Node) -> Rule:
     axis, rank = node.axis(-1), node.input().rank
     searched, picked, k = f"d{axis}", dims(rank, {axis: "_"}), node.output().dims[axis]
     equation = f"..., - -> {picked}, {picked}"
-    if not isinstance(k, int) or not k or not node.parameter("sorted", 1) or node.opset < 11 or None in node.outputs:
+    if not isinstance(k, int) or not k or not node.parameter("sorted", 1) or node.opset < 11 or None in node.writes:
         return loops(node, equation, matrix=leading(rank))
 
     def localise(local: Local) -> Sequence[str]:
@@ -84,8 +84,16 @@ def running_sum(node: Node) -> Rule:
         before = emit.op("Gather", local.again(totals, exclusive=1)[0], local.block(summed), axis=axis)
         return emit.op("Add", local.again()[0], before)
 
-    exchanges = [(dims(rank, {axis: "1"}), node.input().dtype, axis)]
-    return loops(node, "..., - -> ...", shared=[summed], in_blocks=[summed], exchanges=exchanges, localise=localise)
+    exchanges = [(dims(rank, {axis: "1"}), widened(node.input().dtype), axis)]
+    return loops(
+        node,
+        "..., - -> ...",
+        shared=[summed],
+        in_blocks=[summed],
+        exchanges=exchanges,
+        localise=localise,
+        in_float32=True,
+    )
 
 
 @rule_for("CumProd LogCumSumExp")

@@ -1,7 +1,7 @@
 """Recurrent layers and signal transforms, which run along time: the batch passes through."""
 
+from specc.ir.graph import Node
 from specc.layout.size import UndecidableError
-from specc.model.graph import Node
 from specc.rules.notation import dims, loops
 from specc.rules.registry import rule_for
 from specc.rules.rule import Rule

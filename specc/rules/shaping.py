@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable, Sequence
 
+from specc.ir.graph import Node
 from specc.layout.size import Size, UndecidableError, is_integral, is_static, quotient
-from specc.model.graph import Node
 from specc.rules.equation import leading
 from specc.rules.local import Local
 from specc.rules.notation import loops

@@ -8,12 +8,13 @@ collective is a `FromLocal` and a `ToLocal` in two layouts, which the planner th
 from typing import Any
 
 from specc.errors import SpeccError
+from specc.ir.graph import Node
+from specc.ir.schema import SPECC
+from specc.ir.source.model import Source
+from specc.ir.source.walk import all_nodes, every_node
 from specc.layout.cut import Cut
 from specc.layout.layout import Layout
 from specc.layout.mesh import Axis, count_of
-from specc.model.graph import Node
-from specc.model.schema import SPECC
-from specc.model.source import Source, all_nodes
 from specc.rules.registry import rule_for
 from specc.rules.rule import Indexing, Kind, Loop, Rule
 
@@ -26,11 +27,17 @@ def boundary_attributes(layout: Layout) -> dict[str, Any]:
     return {"cuts": cuts, "reduction": layout.reduction}
 
 
+def boundary_layout(node: Node, rank: int) -> Layout:
+    """With the partial axes as its last dimension."""
+    numbers = node.attrs["cuts"]
+    cuts = [numbers[start : start + 4] for start in range(0, len(numbers), 4)]
+    return Layout.of(rank + 1, ((dim, Cut(outer, n, (Axis(stride, n),))) for dim, outer, stride, n in cuts))
+
+
 @rule_for("ToLocal FromLocal", SPECC)
 def boundary(node: Node) -> Rule:
-    shape, numbers = (node.input() if node.op == "ToLocal" else node.output()).dims, node.attributes["cuts"]
-    cuts = [numbers[start : start + 4] for start in range(0, len(numbers), 4)]
-    fixed = Layout.of(len(shape) + 1, ((dim, Cut(outer, n, (Axis(stride, n),))) for dim, outer, stride, n in cuts))
+    shape = (node.input() if node.op == "ToLocal" else node.output()).dims
+    fixed = boundary_layout(node, len(shape))
     whole = Indexing(shape, tuple((dim,) for dim in range(len(shape))))
     loops = [Loop(f"d{dim}", length, Kind.FREE) for dim, length in enumerate(shape)]
     return Rule(
@@ -38,7 +45,7 @@ def boundary(node: Node) -> Rule:
         operands=(whole if node.op == "ToLocal" else None,),
         results=(None if node.op == "ToLocal" else whole,),
         matrix=tuple(range(len(shape) + 1)),
-        reduction=node.attributes["reduction"],
+        reduction=node.attrs["reduction"],
         localise=lambda local: local.input(),
         fixed=fixed,
     )
@@ -46,12 +53,12 @@ def boundary(node: Node) -> Rule:
 
 @rule_for("HostCall", SPECC)
 def host_call(node: Node) -> Rule:
-    return Rule((), (None,) * len(node.reads), (None,) * len(node.outputs))
+    return Rule((), (None,) * len(node.reads), (None,) * len(node.writes))
 
 
 def refuse_untraced(source: Source) -> None:
     """A stored model with such nodes is some rank's graph, whose groups mean nothing to the planner."""
-    nodes = [*source.proto.graph.node, *(node for function in source.proto.functions for node in function.node)]
+    nodes = every_node(source.proto)
     for node in () if source.is_traced else all_nodes(nodes):
         if node.domain == SPECC:
             raise SpeccError(

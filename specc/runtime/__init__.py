@@ -1,1 +1,1 @@
-"""Running a bundle: schedules of segments and transfers, the executor, its backends, and verification."""
+"""Running a bundle: schedules of segments and transfers, the executor and its backends."""

@@ -1,10 +1,11 @@
 """What the executor needs from the hardware. `Value` is whatever a backend keeps on its device."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
 
+from specc.ir.constant import Array
 from specc.runtime.schedule import Schedule, Segment, Transfer
 
 Value = TypeVar("Value")
@@ -14,16 +15,44 @@ HostValue = Any
 
 
 class Posted(NamedTuple, Generic[Value]):
-    """A transfer that a rank waits in."""
+    """A transfer that a rank has reached."""
 
     transfer: Transfer
     operand: Value | None
 
 
-class SegmentRunner(Protocol[Value]):
-    """Nothing changes a value once it is made. The executor drops its reference after the last use."""
+# Takes the operands that are not bound to buffers, and gives the results that are not.
+Call = Callable[[Sequence[Any]], Sequence[Any]]
+# For each operand or result of a step, the host array that holds it in every run, if there is one.
+Buffers = Sequence[Array | None]
 
-    def load(self, segment: Segment) -> Callable[[Sequence[Value]], Sequence[Value]]:
+
+class Bound(NamedTuple):
+    """A segment that is tied to buffers. With all of them bound, `direct` runs it with no Python in between.
+
+    It raises `RuntimeError` where `call` would raise `SpeccError`.
+    """
+
+    call: Call
+    direct: Callable[[], object] | None = None
+
+
+class Stretch(NamedTuple):
+    """Elements that follow each other in two tensors."""
+
+    target: int
+    source: int
+    length: int
+
+
+class SegmentRunner(Protocol[Value]):
+    """Only a buffer or the target of `copy` changes once it is made. The executor drops a value after its last use."""
+
+    @property
+    def bind(self) -> Callable[[Any, Buffers, Buffers], Bound] | None:
+        """Ties what `load` gave to buffers for its operands and results, which may be the same. `None` off the host."""
+
+    def load(self, segment: Segment) -> Call:
         """Called once for each segment, a rank at a time, in the schedule's order."""
 
     def to_device(self, value: HostValue) -> Value: ...
@@ -33,6 +62,12 @@ class SegmentRunner(Protocol[Value]):
     def shape(self, value: Value) -> tuple[int, ...] | None:
         """`None` for what is no tensor."""
 
+    def copy(self, target: Value, source: Value, stretches: Iterable[Stretch]) -> None:
+        """Writes into what `to_device` made of a contiguous array, after all earlier work."""
+
+    def wait(self) -> None:
+        """Work may only have been queued. This returns when it is done, or raises what went wrong."""
+
     def close(self) -> None: ...
 
 
@@ -40,8 +75,11 @@ class Communicator(Protocol[Value]):
     def connect(self, schedules: Mapping[int, Schedule]) -> None:
         """Prepares a program's transfers. All processes call it at once with their own ranks, before any `load`."""
 
-    def exchange(self, waiting: Mapping[int, Posted[Value]]) -> Mapping[int, Value | None]:
-        """Completes at least one transfer that this process's ranks wait in, and gives those ranks their results."""
+    def exchange(self, posted: Mapping[int, Posted[Value]]) -> Mapping[int, Value | None]:
+        """Completes one transfer, which all its members in this process have posted, and gives their results."""
+
+    def bind(self, transfer: Transfer, buffer: Array) -> Callable[[], None] | None:
+        """The transfer from and into one buffer, if it can be done so. All its members ask at the same point."""
 
     def close(self) -> None: ...
 
@@ -60,13 +98,16 @@ class Job(Protocol):
     def gather(self, value: Any) -> list[Any]:
         """Each process's value, which JSON must be able to hold."""
 
-    def agree(self, subject: str, value: object) -> None:
-        """Raises in all processes unless their values have the same `repr`."""
+    def start_gather(self, array: Array) -> Callable[[], Array]:
+        """Returns at once. Calling what it gives waits for each process's array, which are of one shape, stacked."""
 
-    def together(self) -> AbstractContextManager[None]:
+    def agree(self, subject: str, value: object) -> None:
+        """Raises in all processes unless their values have the same `repr`, or for host values the same bits."""
+
+    def raise_on_all(self) -> AbstractContextManager[None]:
         """For a block that does not communicate: an error in one process is raised in all."""
 
-    def guard(self) -> AbstractContextManager[None]:
+    def abort_on_error(self) -> AbstractContextManager[None]:
         """For a block that communicates: an error in one process ends all, since the others would wait for ever."""
 
 
@@ -75,6 +116,7 @@ class Backend(Generic[Value]):
     job: Job
     runner: SegmentRunner[Value]
     communicator: Communicator[Value]
+    is_reentrant: bool = False  # several threads may run on it at once
 
     def close(self) -> None:
         try:

@@ -1,21 +1,25 @@
 """Whole tensors in, whole tensors out, and state that stays on its ranks between calls."""
 
+import threading
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Generic
 
 import numpy as np
 
 from specc.bundle.ports import whole_shape
-from specc.errors import Faults, SpeccError, SpeccWarning, nearest
+from specc.errors import SpeccError, SpeccWarning, nearest
 from specc.runtime.backend import Backend, HostValue, Value
-from specc.runtime.executor import HostFunctions
-from specc.runtime.feeds import Form, as_host_value, choose, form_of
-from specc.runtime.loaded import Holders, Loaded
-from specc.runtime.microbatches import Microbatches
+from specc.runtime.executor import HostFunctions, RankValues, Replay
+from specc.runtime.feeds import Form, check_inputs, choose, form_of, host_values
+from specc.runtime.loaded import Holders, LoadedProgram, load_intact
+from specc.runtime.rows import Rows
 from specc.runtime.schedule import Program
+from specc.runtime.segments import open_bundle
+from specc.schemas.bundle_pb2 import Bundle
 
 
 @dataclass(frozen=True)
@@ -43,59 +47,76 @@ class Engine(Generic[Value]):
         self.inputs = {tensor.name: tensor for tensor in self._manifests[0].inputs}
         self.outputs = {tensor.name: tensor for tensor in self._manifests[0].outputs}
         self._check_carry()
-        self.programs = [Loaded(program, backend, functions) for program in programs]
-        with backend.job.together():
-            faults = Faults()
-            for error in (error for loaded in self.programs for error in loaded.damage):
-                faults.add(error)
-            faults.raise_any()
+        self.output_names = [tensor.name for tensor in self._manifests[0].outputs]  # one may be listed twice
+        self._functions, self._folder = functions, programs[0].folder
+        self.programs = [load_intact(program, self.backend, self._functions) for program in programs]
+        self._with_defaults_fed: dict[frozenset[str], LoadedProgram[Value]] = {}
+        self._lock = nullcontext() if backend.is_reentrant and not carry else threading.RLock()
         self._warn_of_moves()
         self._state: dict[str, _Carried[Value]] = {}
-        manifests = self._manifests
-        self._choose = lru_cache(maxsize=256)(lambda forms: choose(manifests, dict(forms)))
+        self._lengths: Mapping[str, int] = {}
+        self._bound: tuple[LoadedProgram[Value], dict[str, int], Replay[Value]] | None = None
+        self._choose = lru_cache(maxsize=256)(partial(_choose, self._manifests))
 
     def run(
         self, names: Sequence[str] | None, feeds: Mapping[str, HostValue], microbatches: int = 1
     ) -> list[HostValue]:
         """With no `names`, gives every output that is not carried."""
-        with self.backend.job.together():
-            names = self._wanted(names)
-            feeds = {name: as_host_value(value, self.inputs.get(name)) for name, value in feeds.items()}
-            carried = {name: state for name, state in self._state.items() if name not in feeds}
-            forms = {name: state.form for name, state in carried.items()}
-            forms.update((name, form_of(value)) for name, value in feeds.items())
-            if microbatches == 1:
-                loaded = self.programs[self._choose(tuple(forms.items()))]
-            elif self._carry:
-                raise SpeccError("microbatches cannot be combined with carried state")
-            else:
-                batches = Microbatches(self._manifests, forms, microbatches)
-        self.backend.job.agree(
-            "the inputs' shapes or the outputs asked for", (sorted(forms.items()), [*names], microbatches)
-        )
-        with self.backend.job.guard():
-            if microbatches != 1:
-                return batches.run(self.programs[batches.program], names, feeds)
-            values = self._start(loaded, feeds, carried)
-            loaded.executor.run(values)
-            self._keep(loaded, values, feeds)
-            results = [loaded.whole(name, loaded.givers[name], values) for name in names]
-        return [_own(result) if name in self._carry else result for name, result in zip(names, results, strict=True)]
+        job = self.backend.job
+        with self._lock:
+            with job.raise_on_all():
+                names, feeds = self._wanted(names), host_values(self._manifests[0], feeds, self._state)
+                if microbatches != 1 and self._carry:
+                    raise SpeccError("microbatches cannot be combined with carried state")
+                carried = {name: state for name, state in self._state.items() if name not in feeds}
+                forms = {name: state.form for name, state in carried.items()}
+                forms.update((name, form_of(value)) for name, value in feeds.items())
+                index, rows = self._choose(tuple(forms.items()), microbatches)
+            job.agree(
+                "their inputs, or the outputs that they ask for", [dict(sorted(feeds.items())), *names, microbatches]
+            )
+            loaded = self._taking(frozenset(feeds.keys() - self.inputs.keys())) or self.programs[index]
+            with job.abort_on_error():
+                run = self._replay(loaded, rows.lengths).run if self._carry else loaded.executor.run
+                # Outputs are joined only at the end, so that a stage goes straight on to its next part.
+                parts = [self._run_part(loaded, run, rows.take(feeds, part), carried) for part in rows.parts]
+                self._keep(loaded, parts[0], feeds, rows)
+                results = [rows.join(n, [loaded.whole(n, loaded.givers[n], part) for part in parts]) for n in names]
+            return [
+                _own(result) if name in self._carry else result for name, result in zip(names, results, strict=True)
+            ]
 
     def fetch(self, name: str) -> HostValue:
         """The whole of what is carried, under the input's name or the output's."""
         name = name if name in self._carry.values() else self._carry.get(name, name)
-        if name not in self._carry.values():
-            raise SpeccError(f'"{name}" is not carried from call to call', nearest(name, self._carry.values()))
-        if name not in self._state:
-            raise SpeccError(f'"{name}" has no value before the first call')
-        with self.backend.job.guard():
-            return _own(self._whole(self._state[name]))
+        with self._lock:
+            self.backend.job.agree("what they fetch", name)
+            if name not in self._carry.values():
+                raise SpeccError(f'"{name}" is not carried from call to call', nearest(name, self._carry.values()))
+            if name not in self._state:
+                raise SpeccError(f'"{name}" has no value before the first call')
+            with self.backend.job.abort_on_error():
+                whole, shape = self._whole(self._state[name]), self._state[name].form.shape
+            return _own(whole[tuple(map(slice, shape))] if shape else whole)
 
     def close(self) -> None:
-        self._state.clear()
-        self.programs.clear()
-        self.backend.close()
+        with self._lock:
+            self._state.clear()
+            self._bound = None
+            self.programs.clear()
+            self._with_defaults_fed.clear()
+            self.backend.close()
+
+    def _taking(self, defaults: frozenset[str]) -> LoadedProgram[Value] | None:
+        """The ranks loaded again with these defaults as inputs. Only the latest are kept: each has all weights."""
+        if not defaults:
+            return None
+        if (loaded := self._with_defaults_fed.get(defaults)) is None:
+            with self.backend.job.raise_on_all():
+                program = open_bundle(self._folder, fed=defaults)
+            loaded = load_intact(program, self.backend, self._functions)
+            self._with_defaults_fed = {defaults: loaded}
+        return loaded
 
     def _wanted(self, names: Sequence[str] | None) -> Sequence[str]:
         if not self.programs:
@@ -103,24 +124,42 @@ class Engine(Generic[Value]):
         for name in names or ():
             if name not in self.outputs:
                 raise SpeccError(f'the bundle has no output "{name}"', nearest(name, self.outputs))
-        return [name for name in self.outputs if name not in self._carry] if names is None else names
+        return [name for name in self.output_names if name not in self._carry] if names is None else names
 
     def _whole(self, state: _Carried[Value]) -> HostValue:
         return self.programs[0].whole(state.output, state.holders, state.values)
 
-    def _start(
-        self, loaded: Loaded[Value], feeds: Mapping[str, HostValue], carried: Mapping[str, _Carried[Value]]
+    def _replay(self, loaded: LoadedProgram[Value], lengths: Mapping[str, int]) -> Replay[Value]:
+        """The program bound to the lengths that have not changed since the last call, as a decoder's batch."""
+        steady = {name: length for name, length in lengths.items() if self._lengths.get(name, length) == length}
+        if self._bound is None or self._bound[:2] != (loaded, steady):
+            self._bound = loaded, steady, loaded.bind(steady)
+        self._lengths = lengths
+        return self._bound[2]
+
+    def _run_part(
+        self,
+        loaded: LoadedProgram[Value],
+        run: Callable[[RankValues[Value]], None],
+        feeds: Mapping[str, HostValue],
+        carried: Mapping[str, _Carried[Value]],
     ) -> dict[int, dict[str, Value]]:
-        in_place = {name: state for name, state in carried.items() if _stays(state.holders, loaded, name)}
+        in_place = {name: state for name, state in carried.items() if loaded.stays(state.holders, name)}
         moved = {name: self._whole(state) for name, state in carried.items() if name not in in_place}
         values = loaded.scatter({**feeds, **moved})
         for name, state in in_place.items():
             for rank in values.keys() & loaded.takers.get(name, {}).keys():
                 values[rank][name] = state.values[rank][state.output]
+        run(values)
+        self.backend.runner.wait()
         return values
 
     def _keep(
-        self, loaded: Loaded[Value], values: Mapping[int, Mapping[str, Value]], feeds: Mapping[str, HostValue]
+        self,
+        loaded: LoadedProgram[Value],
+        values: Mapping[int, Mapping[str, Value]],
+        feeds: Mapping[str, HostValue],
+        rows: Rows,
     ) -> None:
         if not self._carry:
             return
@@ -138,7 +177,7 @@ class Engine(Generic[Value]):
             kept = {rank: {output: values[rank][output]} for rank in values if rank in holders}
             if output in feeds:  # it may be the caller's own array
                 kept = {rank: {output: runner.to_device(_own(runner.to_host(it[output])))} for rank, it in kept.items()}
-            form = Form(dtype, whole_shape(output, pieces) if dtype else None)
+            form = Form(dtype, rows.unpadded(output, whole_shape(output, pieces)) if dtype else None)
             self._state[name] = _Carried(output, form, holders, kept)
 
     def _check_carry(self) -> None:
@@ -151,15 +190,15 @@ class Engine(Generic[Value]):
 
     def _warn_of_moves(self) -> None:
         first = self.programs[0]
-        if moved := [pair for pair in self._carry.items() if not _stays(first.givers[pair[0]], first, pair[1])]:
+        if moved := [pair for pair in self._carry.items() if not first.stays(first.givers[pair[0]], pair[1])]:
             (output, name), more = moved[0], f" and {len(moved) - 1} more" if len(moved) > 1 else ""
             text = f'"{output}"{more} will be gathered and split again on every call; give "{name}" the same layout'
             warnings.warn(text, SpeccWarning, stacklevel=2)
 
 
-def _stays(holders: Holders, loaded: Loaded[Value], name: str) -> bool:
-    """Whether each rank that takes the input holds just that part already."""
-    return all(holders.get(rank) == part for rank, part in loaded.takers.get(name, {}).items())
+def _choose(manifests: Sequence[Bundle], forms: Iterable[tuple[str, Form]], microbatches: int) -> tuple[int, Rows]:
+    index = choose(manifests, dict(forms))
+    return index, Rows(manifests[index], check_inputs(manifests[index], dict(forms)), microbatches)
 
 
 def _own(value: HostValue) -> HostValue:

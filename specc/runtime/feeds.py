@@ -1,15 +1,17 @@
 """Checking a call's inputs against a manifest."""
 
-from collections.abc import Mapping, Sequence
+import json
+from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from specc.bundle.ports import Lengths
-from specc.errors import Faults, SpeccError, nearest
+from specc.errors import Faults, SpeccError, UsageError, nearest
+from specc.ir.input_shape import dims_of_shapes
 from specc.layout.size import shape_text
 from specc.runtime.backend import HostValue
-from specc.schemas.bundle_pb2 import Bundle, Tensor
+from specc.schemas.bundle_pb2 import Bundle, Default, Requirement, Tensor
 
 
 class Form(NamedTuple):
@@ -44,10 +46,59 @@ def declared_text(tensor: Tensor) -> str:
     return f"{tensor.dtype} [{'?' if tensor.unknown_rank else lengths}]"
 
 
+def named_lengths(
+    manifest: Bundle, dims: Mapping[str, int], shapes: Mapping[str, Sequence[int]] | None = None
+) -> dict[str, int]:
+    """What `--dim` and `--input-shape` give, by the manifest's symbols. The model's own names stand for those too."""
+    lengths = [length for tensor in manifest.inputs for length in tensor.shape if length.symbol]
+    named: dict[str, int] = {}
+    for name, size in dims.items():
+        for symbol in [length.symbol for length in lengths if name in length.aliases] or [name]:
+            if named.setdefault(symbol, size) != size:
+                raise UsageError(
+                    f'"{name}" is another name for "{symbol}", so they cannot be {size} and {named[symbol]}'
+                )
+    inputs = {tensor.name: [length.symbol or length.size for length in tensor.shape] for tensor in manifest.inputs}
+    return dims_of_shapes(shapes or {}, inputs, named)
+
+
+def host_values(manifest: Bundle, feeds: Mapping[str, HostValue], held: Container[str] = ()) -> dict[str, HostValue]:
+    """The inputs as the manifest takes them. Optionals that are neither fed nor `held` are empty."""
+    tensors = {tensor.name: tensor for tensor in manifest.inputs}
+    values: dict[str, HostValue] = {name: None for name, it in tensors.items() if it.is_optional and name not in held}
+    defaults = {each.tensor.name: each for each in manifest.defaults} if feeds.keys() - tensors.keys() else {}
+    for name, given in feeds.items():
+        value = as_host_value(given, defaults[name].tensor if name in defaults else tensors.get(name))
+        if name not in defaults or not _is_stored(value, defaults[name]):
+            values[name] = value
+    return _with_rows_repeated(manifest, values) if manifest.broadcasts_rows else values
+
+
+def _is_stored(value: HostValue, default: Default) -> bool:
+    return bool(default.value) and value.dtype == default.tensor.dtype and json.dumps(value.tolist()) == default.value
+
+
+def _with_rows_repeated(manifest: Bundle, values: dict[str, HostValue]) -> dict[str, HostValue]:
+    axes = {name: axis for name, axis in batch_axes(manifest).items() if np.ndim(values.get(name, 0)) > axis}
+    rows = next((count for name, axis in axes.items() if (count := values[name].shape[axis]) != 1), 1)
+    return values | {
+        name: values[name].repeat(rows, axis) for name, axis in axes.items() if values[name].shape[axis] == 1
+    }
+
+
+def batch_axes(manifest: Bundle) -> dict[str, int]:
+    """Where each input and output has the batch. One that lacks it is the same for every row."""
+    return {
+        tensor.name: axis
+        for tensor in (*manifest.inputs, *manifest.outputs)
+        for axis, length in enumerate(tensor.shape)
+        if length.symbol and length.symbol == manifest.batch
+    }
+
+
 def accepted(manifests: Sequence[Bundle], feeds: Mapping[str, HostValue]) -> tuple[int, dict[str, HostValue]]:
     """The position of the first manifest that accepts the inputs, and the inputs as it takes them."""
-    tensors = {tensor.name: tensor for tensor in manifests[0].inputs}
-    values = {name: as_host_value(value, tensors.get(name)) for name, value in feeds.items()}
+    values = host_values(manifests[0], feeds)
     return choose(manifests, {name: form_of(value) for name, value in values.items()}), values
 
 
@@ -74,25 +125,51 @@ def lengths_of(manifest: Bundle, feeds: Mapping[str, HostValue]) -> dict[str, in
 def check_inputs(manifest: Bundle, forms: Mapping[str, Form]) -> dict[str, int]:
     """Returns the length of each symbolic dimension."""
     faults, tensors = Faults(), {tensor.name: tensor for tensor in manifest.inputs}
-    for name in sorted(forms.keys() - tensors.keys()):
-        fixed = [f"it was fixed to {given.value} when compiling" for given in manifest.fixed if given.name == name]
-        faults.add(SpeccError(f'the bundle has no input "{name}"', *(fixed or [nearest(name, tensors)])))
     found: dict[str, tuple[int, str]] = {}
+    for name in sorted(forms.keys() - tensors.keys()):
+        with faults.collect():
+            _check_default(manifest, name, forms[name])
     for tensor in manifest.inputs:
         with faults.collect():
             _check_input(tensor, forms.get(tensor.name), found)
     for need in manifest.requires:
-        length, place = found.get(need.dim, (0, ""))
-        if length % need.multiple_of:
-            padded = length + -length % need.multiple_of
-            faults.add(
-                SpeccError(
-                    f'"{need.dim}" is {length} in {place}, but must be a multiple of {need.multiple_of}',
-                    f"the ranks split it evenly; pad it to {padded}, or compile with --dim {need.dim}={length}",
-                )
-            )
+        with faults.collect():
+            _check_length(manifest, need, *found.get(need.dim, (0, "")))
     faults.raise_any()
     return {symbol: length for symbol, (length, _) in found.items()}
+
+
+def too_long(need: Requirement, length: int) -> SpeccError:
+    cause = f"a Slice up to {need.at_most:,} was taken to keep it all; compile with --dim {need.dim}={length}"
+    return SpeccError(f'"{need.dim}" is {length}, but can be {need.at_most:,} at most', cause)
+
+
+def _check_length(manifest: Bundle, need: Requirement, length: int, place: str) -> None:
+    padded = length + -length % need.multiple_of
+    if 0 < need.at_most < padded:
+        raise too_long(need, length)
+    if padded != length and not (manifest.pads_batch and need.dim == manifest.batch):
+        raise SpeccError(
+            f'"{need.dim}" is {length} in {place}, but must be a multiple of {need.multiple_of}',
+            "the ranks split it evenly, and specc cannot pad it, since it is no batch of rows proved independent",
+            f"pad it to {padded}, or compile with --dim {need.dim}={length}",
+        )
+
+
+def _check_default(manifest: Bundle, name: str, form: Form) -> None:
+    default = next((each for each in manifest.defaults if each.tensor.name == name), None)
+    if default is None:
+        fixed = [f"it was fixed to {given.value} when compiling" for given in manifest.fixed if given.name == name]
+        others = nearest(name, (tensor.name for tensor in manifest.inputs))
+        raise SpeccError(f'the bundle has no input "{name}"', *(fixed or [others]))
+    if default.is_compiled_in:
+        fix = f"compile with --fix {name}=VALUE, or remove its initializer from the model to feed it in every call"
+        raise SpeccError(f'input "{name}" cannot be fed: its default {default.value}'.strip() + " is compiled in", fix)
+    if form != (default.tensor.dtype, tuple(length.size for length in default.tensor.shape)):
+        given, fix = f"{form.dtype} {shape_text(form.shape)}", "for other shapes, remove its initializer from the model"
+        raise SpeccError(
+            f'input "{name}" is {given}, but must be {declared_text(default.tensor)} as its default is', fix
+        )
 
 
 def _check_input(tensor: Tensor, form: Form | None, found: dict[str, tuple[int, str]]) -> None:

@@ -1,14 +1,16 @@
 """A program whose ranks are ready to run, and the way between whole tensors and its ranks' pieces."""
 
 from collections.abc import Iterable, Mapping
-from typing import Generic
+from typing import Generic, Self
 
 import numpy as np
 
 from specc.bundle.ports import Part, join, part_of, take
-from specc.bundle.read import damaged_weights
+from specc.bundle.read import damaged_files
+from specc.errors import Faults
+from specc.ir.constant import Array
 from specc.runtime.backend import Backend, HostValue, Value
-from specc.runtime.executor import Executor, HostFunctions
+from specc.runtime.executor import Executor, HostFunctions, RankValues, Replay
 from specc.runtime.schedule import Program
 from specc.schemas.bundle_pb2 import Port
 
@@ -16,48 +18,87 @@ from specc.schemas.bundle_pb2 import Port
 Holders = dict[int, Part]
 
 
-class Loaded(Generic[Value]):
-    """All processes of the job make one at the same point. `damage` is left to the caller to raise."""
+class LoadedProgram(Generic[Value]):
+    """All processes of the job make and `load` one at the same point. `damage` is left to the caller to raise."""
 
     def __init__(self, program: Program, backend: Backend[Value], functions: HostFunctions | None = None) -> None:
         self.manifest, self.backend = program.manifest, backend
-        self.takers = _holders(rank.inputs for rank in self.manifest.ranks)
-        self.givers = _holders(rank.outputs for rank in self.manifest.ranks)
-        with backend.job.together():
+        self.takers = ports_of(rank.inputs for rank in self.manifest.ranks)
+        self.givers = ports_of(rank.outputs for rank in self.manifest.ranks)
+        self._copies: dict[str, set[str]] = {}  # a default has a name for each layout that it is held in
+        for stored in (stored for rank in self.manifest.ranks for stored in rank.defaults):
+            self._copies.setdefault(stored.default, set()).add(stored.port.name)
+        with backend.job.raise_on_all():
             self.ranks = backend.job.ranks(len(self.manifest.ranks))
             schedules = {rank: program.checked_schedule(rank) for rank in self.ranks}
             files = {path for schedule in schedules.values() for path in schedule.files}
-            self.damage = damaged_weights(program.folder, self.manifest, files)
+            self.damage = damaged_files(program.folder, self.manifest, files)
         backend.job.agree("their bundles", self.manifest.SerializeToString())
         backend.communicator.connect(schedules)
-        with backend.job.together():
-            self.executor = Executor(schedules, backend.runner, backend.communicator, functions)
+        self._schedules, self._functions = schedules, functions
+
+    def load(self) -> Self:
+        """Makes `executor`."""
+        backend = self.backend
+        with backend.job.raise_on_all():
+            self.executor = Executor(self._schedules, backend.runner, backend.communicator, self._functions)
+        return self
 
     def scatter(self, feeds: Mapping[str, HostValue]) -> dict[int, dict[str, Value]]:
         """The pieces of whole inputs that this process's ranks take."""
         values: dict[int, dict[str, Value]] = {rank: {} for rank in self.ranks}
-        for name, whole in feeds.items():
+        for name, whole in ((copy, it) for fed, it in feeds.items() for copy in self._copies.get(fed, [fed])):
             for rank, own in values.items():
                 if (part := self.takers.get(name, {}).get(rank)) is not None:
                     own[name] = self.backend.runner.to_device(take(name, whole, part))
         return values
 
+    def bind(self, lengths: Mapping[str, int], given: RankValues[Array] | None = None) -> Replay[Value]:
+        """See `Executor.bind`. Ranks must declare their transfers alike, which is known only of specc's own graphs."""
+        return self.executor.bind(lengths if self.manifest.graphs else None, given)
+
+    def stays(self, holders: Holders, name: str) -> bool:
+        """Whether each rank that takes the input is among the `holders` of just that part."""
+        return all(holders.get(rank) == part for rank, part in self.takers.get(name, {}).items())
+
     def piece(self, name: str, rank: int, values: Mapping[int, Mapping[str, Value]]) -> HostValue:
         """What `rank` holds, in every process."""
-        own = self.backend.runner.to_host(values[rank][name]) if rank in values else None
-        return self.backend.job.broadcast(own, rank)
+        return _piece(self.backend, name, rank, values)
 
     def whole(self, name: str, holders: Holders, values: Mapping[int, Mapping[str, Value]]) -> HostValue:
-        """A whole tensor in every process, from one replica of each piece."""
         if len(holders) == len(self.manifest.ranks) and not any(holders.values()):
             return self.backend.runner.to_host(values[self.ranks[0]][name])
-        first = {part: rank for rank, part in sorted(holders.items(), reverse=True)}
-        if () in first:
-            return self.piece(name, first[()], values)
-        return join(name, [(part, np.asarray(self.piece(name, rank, values))) for part, rank in first.items()])
+        return whole_of(self.backend, name, holders, values)
 
 
-def _holders(ranks: Iterable[Iterable[Port]]) -> dict[str, Holders]:
+def whole_of(
+    backend: Backend[Value], name: str, holders: Holders, values: Mapping[int, Mapping[str, Value]]
+) -> HostValue:
+    """A whole tensor in every process, from one replica of each piece."""
+    first = {part: rank for rank, part in sorted(holders.items(), reverse=True)}
+    if () in first:
+        return _piece(backend, name, first[()], values)
+    return join(name, [(part, np.asarray(_piece(backend, name, rank, values))) for part, rank in first.items()])
+
+
+def _piece(backend: Backend[Value], name: str, rank: int, values: Mapping[int, Mapping[str, Value]]) -> HostValue:
+    return backend.job.broadcast(backend.runner.to_host(values[rank][name]) if rank in values else None, rank)
+
+
+def load_intact(
+    program: Program, backend: Backend[Value], functions: HostFunctions | None = None
+) -> LoadedProgram[Value]:
+    loaded = LoadedProgram(program, backend, functions)
+    with backend.job.raise_on_all():
+        faults = Faults()
+        for error in loaded.damage:
+            faults.add(error)
+        faults.raise_any()
+    loaded.load().executor.check()
+    return loaded
+
+
+def ports_of(ranks: Iterable[Iterable[Port]]) -> dict[str, Holders]:
     holders: dict[str, Holders] = {}
     for rank, ports in enumerate(ranks):
         for port in ports:

@@ -1,26 +1,44 @@
 """What a rank does, step by step, and what a folder offers to be run."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
+import numpy as np
 import onnx
 
-from specc.bundle.read import MANIFEST
+from specc.bundle.read import DTYPES, MANIFEST
 from specc.errors import SpeccError
+from specc.ir.constant import Array
 from specc.schemas.bundle_pb2 import Bundle
+
+
+class StoredWeight(NamedTuple):
+    """A file that holds a tensor's elements and nothing else."""
+
+    path: Path
+    dtype: str
+    shape: tuple[int, ...]
+
+    def array(self) -> Array:
+        try:
+            return np.asarray(np.memmap(self.path, DTYPES[self.dtype], "r", shape=self.shape))
+        except (OSError, ValueError):
+            raise SpeccError("the weight is missing or cut short", "copy it again", place=str(self.path)) from None
 
 
 @dataclass(frozen=True, eq=False)
 class Segment:
-    """A plain ONNX model. Its graph takes `inputs` and gives `outputs` by position, perhaps under other names."""
+    """A plain ONNX model. By position, its graph takes `inputs` and then `weights`, and gives `outputs`."""
 
     name: str
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     model: onnx.ModelProto | Path
     folder: Path  # what its external data is relative to
+    weights: tuple[StoredWeight, ...] = field(default=(), kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -52,15 +70,32 @@ class HostCall:
     outputs: tuple[str, ...]
 
 
-Step = Segment | Transfer | HostCall
+@dataclass(frozen=True)
+class Marker:
+    """Where a phase of a training step starts. Only a schedule without any can run."""
+
+    phase: int
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+
+
+class Declared(NamedTuple):
+    """A tensor's type, with a formula for each length that is not a number."""
+
+    dtype: int
+    shape: tuple[int | str, ...]
+
+
+ScheduleStep = Segment | Transfer | HostCall | Marker
 
 
 @dataclass(frozen=True, eq=False)
 class Schedule:
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
-    steps: tuple[Step, ...]
-    files: frozenset[Path] = frozenset()  # the weights that its segments read
+    steps: tuple[ScheduleStep, ...]
+    files: frozenset[Path] = frozenset()  # that it was read from, with the weights
+    types: Mapping[str, Declared] = field(default_factory=dict)  # of the values that pass between its steps
 
     @cached_property
     def transfers(self) -> list[Transfer]:

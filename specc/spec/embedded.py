@@ -9,14 +9,15 @@ import onnx
 from google.protobuf import json_format
 
 from specc.errors import Faults, SpeccError, printable
-from specc.model.source import Source, all_nodes, subgraphs
+from specc.ir.source.model import Source
+from specc.ir.source.walk import all_nodes, subgraphs
 from specc.schemas import spec_pb2 as pb
-from specc.spec.document import parse
-from specc.spec.item import Item
 from specc.spec.limits import FORMAT
 from specc.spec.merge import merge
-from specc.spec.notation import read_strategy
-from specc.spec.read import read_document
+from specc.spec.text.document import parse
+from specc.spec.text.item import Item
+from specc.spec.text.notation import read_strategy
+from specc.spec.text.read import read_document
 
 SPEC_KEY = "specc.spec"
 DEVICES_KEY = "specc.devices"

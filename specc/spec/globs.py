@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
-from specc.model.names import fold_repeats
+from specc.ir.names import fold_repeats
 
 Thing = TypeVar("Thing")
 Fits = Callable[[str, Sequence[str]], bool]  # whether a glob may replace these names

@@ -10,7 +10,7 @@ from specc.spec.validate import check_ranks, given_keys
 Annotation = TypeVar("Annotation", pb.TensorAnnotation, pb.NodeAnnotation)
 
 _USUAL_ORDER = ("pp", "dp", "tp")
-_OPERAND_KEYS = frozenset(["column", "row", "strategy", "inputs"])
+_OPERAND_KEYS = frozenset(["column", "row", "experts", "strategy", "inputs"])
 _RESULT_KEYS = frozenset(["out_strategy", "outputs"])
 
 
@@ -30,11 +30,12 @@ def merge(specs: Iterable[pb.Spec]) -> pb.Spec:
     fix: dict[str, pb.FixedInput] = {}
     tensors: list[pb.TensorAnnotation] = []
     nodes: list[pb.NodeAnnotation] = []
-    lowest = 0
+    lowest, reduce_in = 0, ""
     for layer in specs:
         mesh = _merged_mesh(mesh, {axis.name: axis.size for axis in layer.mesh})
         if layer.HasField("devices") or layer.mesh:  # a mesh is a device count too
             devices = layer.devices or None
+        reduce_in = layer.reduce_in or reduce_in
         dims |= {dim.name: dim for dim in layer.dims}
         fix |= {fixed.name: fixed for fixed in layer.fix}
         used = sorted({tensor.priority for tensor in layer.tensors} | {node.priority for node in layer.nodes})
@@ -47,7 +48,14 @@ def merge(specs: Iterable[pb.Spec]) -> pb.Spec:
     check_ranks([devices or 1], "")
     axes = [pb.MeshAxis(name=name, size=size) for name, size in mesh.items()]
     return pb.Spec(
-        format=FORMAT, mesh=axes, devices=devices, dims=dims.values(), fix=fix.values(), tensors=tensors, nodes=nodes
+        format=FORMAT,
+        mesh=axes,
+        devices=devices,
+        dims=dims.values(),
+        fix=fix.values(),
+        tensors=tensors,
+        nodes=nodes,
+        reduce_in=reduce_in,
     )
 
 

@@ -4,11 +4,11 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import cache, partial
 
 from specc.errors import SpeccError
-from specc.model.graph import Graph, Node
+from specc.ir.graph import Graph, Node
 from specc.schemas import spec_pb2 as pb
 from specc.spec.globs import fold_layers, grouped
-from specc.spec.match import targets
-from specc.spec.match_names import Names
+from specc.spec.match.annotations import INHERITED, targets
+from specc.spec.match.names import Names
 from specc.spec.merge import Annotation
 from specc.spec.validate import given_keys
 
@@ -24,12 +24,16 @@ def shorten(spec: pb.Spec, graph: Graph, is_linear: Callable[[Node], bool]) -> p
 
     def on_nodes(annotation: pb.NodeAnnotation, pattern: str) -> frozenset[tuple[str, Hashable]]:
         probe, nodes = pb.NodeAnnotation(pattern=pattern), names.nodes(pattern)
+        if set(given_keys(annotation)).difference(INHERITED) and any(node in graph.heirs for node in nodes):
+            return frozenset()  # it would keep the source's node from being canonicalised
         try:
             return frozenset((k, n) for k in given_keys(annotation) for n in targets(probe, k, nodes, graph, is_linear))
         except SpeccError:
             return frozenset()
 
-    short = pb.Spec(format=spec.format, mesh=spec.mesh, devices=spec.devices or None, dims=spec.dims, fix=spec.fix)
+    short = pb.Spec()
+    short.CopyFrom(spec)
+    del short.tensors[:], short.nodes[:]
     for tensors in grouped(spec.tensors, _content):
         short.tensors.extend(_rewritten(tensors, cache(on_values), lambda _: ()))
     for nodes in grouped(spec.nodes, _content):

@@ -6,7 +6,7 @@ import onnx
 from google.protobuf import json_format
 
 from specc.errors import SpeccError
-from specc.model.source import Source
+from specc.ir.source.model import Source
 from specc.schemas.training_pb2 import TrainingStep
 
 TRAINING_KEY = "specc.training"
@@ -16,6 +16,11 @@ FORMAT = 1
 def write_training(model: onnx.ModelProto, step: TrainingStep) -> None:
     fields = {"format": FORMAT} | json_format.MessageToDict(step, preserving_proto_field_name=True)
     model.metadata_props.add(key=TRAINING_KEY, value=json.dumps(fields, separators=(",", ":"), ensure_ascii=False))
+
+
+def carried(step: TrainingStep) -> dict[str, str]:
+    """The output that feeds each input of the state."""
+    return {each.input: each.output for part in (step.parameters, step.state, step.statistics) for each in part}
 
 
 def read_training(source: Source) -> TrainingStep | None:

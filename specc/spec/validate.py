@@ -6,11 +6,11 @@ from collections.abc import Iterable, Iterator
 
 from specc.errors import Faults, SpeccError
 from specc.schemas import spec_pb2 as pb
-from specc.spec.item import NULLS, Item, quoted
 from specc.spec.limits import FORMAT, MOST_RANKS
-from specc.spec.notation import OPEN
+from specc.spec.text.item import NULLS, Item, quoted
+from specc.spec.text.notation import OPEN
 
-NODE_KEYS = ("column", "row", "strategy", "out_strategy", "inputs", "outputs", "stage")
+NODE_KEYS = ("column", "row", "experts", "strategy", "out_strategy", "inputs", "outputs", "stage")
 
 _AXIS_FORMS = ({"name"}, {"name", "major"}, {"name", "minor"}, {"stride", "size"})
 
@@ -63,6 +63,8 @@ def _setting_problems(spec: pb.Spec) -> Iterator[str]:
     for axis in spec.mesh:
         if axis.name in NULLS or axis.name == OPEN or Item(axis.name, "").is_number:
             yield f"a mesh axis cannot be called {quoted(axis.name)}, which means something else in a layout"
+    if spec.reduce_in not in ("", "float32"):
+        yield f"`reduce_in` can only be float32, not {quoted(spec.reduce_in)}"
     for fixed in spec.fix:
         if not _is_numeric(fixed.value):
             yield f"`fix` must give {quoted(fixed.name)} a number, true, false, or nested lists of them"
@@ -79,7 +81,7 @@ def _is_numeric(text: str) -> bool:
 def _node_problems(node: pb.NodeAnnotation) -> Iterator[str]:
     if not given_keys(node):
         yield f"has no annotation: give it one of {', '.join(NODE_KEYS)}"
-    yield from _axis_problems([*node.column, *node.row])
+    yield from _axis_problems([*node.column, *node.row, *node.experts])
     for layout in (*node.inputs.layouts, *node.outputs.layouts):
         yield from _layout_problems(layout)
 

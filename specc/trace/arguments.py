@@ -8,14 +8,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
+from numpy.lib.array_utils import normalize_axis_index
 
-from specc.model.constant import Array
-from specc.trace.graph import Form, Trace, active
+from specc.errors import nearest
+from specc.ir.constant import Array
+from specc.layout.size import Size, symbol
+from specc.trace.graph import ArrayType, Trace, active
 from specc.trace.operand import Operand
 from specc.trace.parameter import Parameter, as_numbers, is_numeric
+from specc.trace.places import error_here
 from specc.trace.tensor import Tensor
 from specc.trace.trees import leaves, mapped
 
+Dims = Mapping[str, Mapping[int, str]]  # for an argument, the names of its symbolic lengths by axis
 Key = tuple[tuple[int | str, object], ...]  # each argument's position or keyword, and what it enters by
 
 _NUMBERS = {bool: np.dtype(bool), int: np.dtype(np.int64), float: np.dtype(np.float64)}
@@ -29,7 +34,7 @@ class Mutable:
 class Elements(NamedTuple):
     """A constant array, in a key."""
 
-    form: Form
+    form: ArrayType
     digest: str
 
 
@@ -68,14 +73,14 @@ def _key(value: Any, is_input: bool, arrays: list[Array]) -> object:
     if not is_input:
         return _constant_key(value)
     arrays.append(array := _as_input(value))
-    return type(value) if type(value) in _NUMBERS else Form(array.dtype, array.shape)
+    return type(value) if type(value) in _NUMBERS else ArrayType(array.dtype, array.shape)
 
 
 def _constant_key(value: Any) -> object:
     """To Python 1, 1.0 and True are equal, and so are the two zeros, while NaN is not even equal to itself."""
     if isinstance(value, np.ndarray):
         array = as_numbers(value) if value.dtype.hasobject else value
-        return Elements(Form(array.dtype, array.shape), xxhash.xxh3_128_hexdigest(array.tobytes()))
+        return Elements(ArrayType(array.dtype, array.shape), xxhash.xxh3_128_hexdigest(array.tobytes()))
     if isinstance(value, int | float | complex | np.generic):
         return type(value), repr(value.item() if isinstance(value, np.generic) else value)
     if isinstance(value, slice):
@@ -109,8 +114,29 @@ def _as_input(value: Any) -> Array:
     return as_numbers(value, _NUMBERS.get(type(value)))
 
 
+def symbolic_types(
+    function: Callable[..., Any], dims: Dims, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> dict[int | str, ArrayType]:
+    """Of the arguments that `dims` names, by position or keyword."""
+    places: dict[str, Any] = {name: at for at, name in enumerate(argument_names(function, len(args)))} if dims else {}
+    types, lengths = {}, dict[str, int]()
+    for name, axes in dims.items():
+        array = args[at] if isinstance(at := places.get(name, name), int) else kwargs.get(name)
+        if not isinstance(array, np.ndarray):
+            raise error_here(
+                f'`dims` names "{name}", but the call has no such array', nearest(name, [*places, *kwargs])
+            )
+        shape: list[Size] = list(array.shape)
+        for axis, length in axes.items():
+            if lengths.setdefault(length, given := array.shape[normalize_axis_index(axis, array.ndim, name)]) != given:
+                raise error_here(f'{length} is {given} in "{name}", but {lengths[length]} before')
+            shape[axis] = symbol(length)
+        types[at] = ArrayType(_as_input(array).dtype, tuple(shape))
+    return types
+
+
 def traced_arguments(
-    trace: Trace, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    trace: Trace, function: Callable[..., Any], dims: Dims, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> tuple[list[Any], dict[str, Any]]:
     """The arguments, with an input of the graph for each array that `key_of` collects."""
 
@@ -124,12 +150,16 @@ def traced_arguments(
             if not is_input:
                 return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
             array = _as_input(leaf)
-            return Tensor(trace.add_input(path, Form(array.dtype, array.shape)), type(leaf) in (int, float))
+            return Tensor(trace.add_input(path, ArrayType(array.dtype, array.shape)), type(leaf) in (int, float))
 
         return mapped(convert, tree)
 
     named = [*zip(argument_names(function, len(args)), args, strict=True), *kwargs.items()]
-    values = [traced(name, value, isinstance(value, np.ndarray)) for name, value in named]
+    symbolic = dict(zip(dims, symbolic_types(function, dims, args, kwargs).values(), strict=True))
+    values = [
+        Tensor(trace.add_input(name, symbolic[name])) if name in dims else traced(name, it, isinstance(it, np.ndarray))
+        for name, it in named
+    ]
     return values[: len(args)], dict(zip(kwargs, values[len(args) :], strict=True))
 
 

@@ -9,8 +9,9 @@ from specc.layout.cut import blocks
 from specc.layout.layout import Layout
 from specc.layout.mesh import Axes, Axis, count_of, merged, position, without
 from specc.layout.mesh import group as members_of
-from specc.trace.functions import reshaped
 from specc.trace.graph import current
+from specc.trace.numpy.functions import reshaped
+from specc.trace.per_rank import PerRankCall
 from specc.trace.places import error_here
 from specc.trace.tensor import Tensor, lift
 
@@ -52,7 +53,7 @@ def _exchanged(x: Tensor, axes: Axes, joined: int | None = None, split: int | No
     """Views the members' `x` as one tensor, joined along a dimension or partial, and takes that in another layout."""
     _check_divides(x, axes, split)
     region = current().region
-    assert region is not None
+    assert isinstance(region, PerRankCall)
     if reduction and x.dtype == bool:
         raise TypeError("a reduction takes numbers, not booleans")
     if not axes:
@@ -80,7 +81,7 @@ def _axes(group: str) -> Axes:
     trace = current()
     if not isinstance(group, str):
         raise TypeError(f'group must be the name of a mesh axis or "{_WORLD}"; got {type(group).__name__}')
-    if not trace.region:
+    if not isinstance(trace.region, PerRankCall):
         raise error_here("a collective belongs in per-rank code", "wrap the function in specc.per_rank")
     groups = {_WORLD: Axis(1, trace.mesh.devices)} | trace.mesh.axes
     if group not in groups:

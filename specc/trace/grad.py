@@ -1,23 +1,27 @@
-"""Gradients. The nodes of one call are differentiated as a model of their own, and the trace takes the new ones."""
+"""Gradients of the nodes of one call, which the compiler's own differentiation adds to the trace."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any, Literal
 
 import numpy as np
-import onnx
 
-from specc.autodiff.reverse import differentiate
-from specc.autodiff.rewrite import declaration
+from specc.api.planning import make_plan
+from specc.autodiff.forward import Appender
+from specc.autodiff.reverse import STOP_KEY, Backward, backward
 from specc.errors import SeveralError, SpeccError
-from specc.model.graph import FLOATS, Value
-from specc.model.inline import renamed
+from specc.ir.graph import FLOATS, Node, Value
+from specc.ir.source.model import Source
+from specc.plan.plan import Plan
+from specc.trace import per_rank_gradients  # noqa: F401 - importing the rules registers them
 from specc.trace.graph import Trace, current, line_of
 from specc.trace.jit import Jitted, jit_like
 from specc.trace.parameter import Parameter
 from specc.trace.places import place
 from specc.trace.tensor import Tensor, apply, is_number, lift
 from specc.trace.trees import leaves, mapped
+from specc.train.follow import Follower
+from specc.train.lineage import Lineage
 
 Argnums = int | Sequence[int] | Literal["all"] | None
 
@@ -51,13 +55,14 @@ def value_and_grad(
         subjects += [] if parameters is None else [mapped(lift, parameters)]
         values = [_float(leaf, "what is differentiated by") for _, leaf in leaves(subjects)]
 
-        start = len(trace.graph.node)
+        trace.graph.refresh()
+        before = set(trace.graph.nodes)
         result = fn(*(variables.get(position, arg) for position, arg in enumerate(args)), **kwargs)
         if has_aux != isinstance(result, tuple | list | dict):
             wanted = "a tuple, as has_aux says" if has_aux else "one tensor, or a tuple if has_aux is set"
             raise TypeError(f"a differentiated function must return {wanted}; got {type(result).__name__}")
         output = _float(lift(result[0] if has_aux else result), "the differentiated result")
-        found = iter(_gradients(trace, start, output, values))
+        found = iter(_gradients(trace, before, output, values))
         gradients = mapped(lambda _: Tensor(next(found)), subjects)
         return result, gradients[0] if len(gradients) == 1 else tuple(gradients)
 
@@ -76,6 +81,19 @@ def grad(fn: Callable[..., Any], argnums: Argnums = 0, parameters: Any = None, h
     return jit_like(fn, gradient)
 
 
+def stop_gradient(x: Any) -> Any:
+    """`x`, in any nesting, as a constant to `grad` and to a trainer."""
+
+    def stopped(leaf: Any) -> Tensor:
+        tensor = apply("Identity", lift(leaf))
+        assert tensor.value.owner is not None and tensor.value.owner.source is not None
+        tensor.value.owner.source.metadata_props.add(key=STOP_KEY, value="1")
+        tensor.is_weak = is_number(leaf)
+        return tensor
+
+    return mapped(stopped, x)
+
+
 def _positions(argnums: Argnums, count: int) -> list[int]:
     given = range(count) if argnums == "all" else [argnums] if isinstance(argnums, int) else argnums or []
     for position in given:
@@ -89,7 +107,7 @@ def _positions(argnums: Argnums, count: int) -> list[int]:
 def _variable(leaf: Any) -> Tensor:
     """A value of its own, so that other uses of the same tensor do not count. A Python int varies as a float."""
     variable = apply("Identity", lift(leaf, np.dtype(np.float64) if is_number(leaf) else None))
-    variable.is_weak = is_number(leaf)
+    variable.is_weak, variable.value.known, variable.value.constant = is_number(leaf), None, None
     return variable
 
 
@@ -99,39 +117,39 @@ def _float(tensor: Tensor, what: str) -> Value:
     return value
 
 
-def _gradients(trace: Trace, start: int, output: Value, variables: Sequence[Value]) -> list[Value]:
-    distinct = list(dict.fromkeys(variables))
-    forward = _model_since(trace, start, output, distinct)
+def _gradients(trace: Trace, before: Container[Node], output: Value, variables: Sequence[Value]) -> list[Value]:
+    trace.graph.refresh()
+    emit, forward = Appender(trace.graph), _forward_plan(trace)
     try:
-        both = differentiate(forward, [value.name for value in distinct]).graph
+        derived = backward(emit, output, list(dict.fromkeys(variables)), before)
     except SpeccError as error:
         for fault in error.faults:
-            culprits = (node for node in forward.graph.node if fault.message.startswith(f'node "{node.name}" '))
-            fault.place = next(map(line_of, culprits), place())
+            culprits = (it.origin.source for it in trace.graph if fault.message.startswith(f'node "{it.name}" '))
+            fault.place = next(map(line_of, filter(None, culprits)), place())
         raise SeveralError(error.faults) if len(error.faults) > 1 else error from None
-
-    given: list[Any] = [*forward.graph.input, *forward.graph.initializer]
-    old = {"", *(each.name for each in given), *(name for node in forward.graph.node for name in node.output)}
-    names = {name: name for name in old}
-    names |= {t.name: trace.constant(onnx.numpy_helper.to_array(t)) for t in both.initializer if t.name not in old}
-    for node in both.node:
-        if node.output[0] not in old:
-            names |= {name: trace.fresh(name) for name in node.output if name}
-            trace.graph.node.append(renamed(node, names.__getitem__))
-            trace.load(trace.graph.node[-1])
-    results = dict(zip(distinct, both.output[1:], strict=True))
-    return [trace.loader.values[names[results[value].name]] for value in variables]
+    found = derived.gradients
+    names = [found[it.name].name if it.name in found else emit.filled(0, it.dtype, it.dims) for it in variables]
+    for node in emit.added:
+        trace.infer(node)
+    trace.added += emit.added
+    if forward:
+        _follow(trace, derived, forward)
+    return [trace.add("Identity", [name], hint=f"{it.name}.grad")[0] for it, name in zip(variables, names, strict=True)]
 
 
-def _model_since(trace: Trace, start: int, output: Value, variables: Sequence[Value]) -> onnx.ModelProto:
-    """What the nodes read from earlier ones is an input, except for the small constants that shapes depend on."""
-    graph = onnx.GraphProto(node=trace.graph.node[start:], value_info=trace.graph.value_info)
-    made = {name for node in graph.node for name in node.output}
-    read = [*(value.name for value in variables), output.name, *(name for node in graph.node for name in node.input)]
-    for value in (trace.loader.values[name] for name in dict.fromkeys(read) if name and name not in made):
-        if value.known is None or value in variables:
-            graph.input.append(declaration(value.name, value))
-        else:
-            graph.initializer.append(onnx.numpy_helper.from_array(value.known, value.name))
-    graph.output.append(declaration(output.name, output))
-    return trace.wrapped(graph)
+def _forward_plan(trace: Trace) -> Plan | None:
+    """It checks all annotations so far, even of results that only their gradients are wanted of."""
+    if trace.region or not (trace.spec.nodes or trace.spec.tensors):
+        return None
+    ends = [value for node in trace.graph.nodes for value in node.results if not value.readers]
+    return make_plan(Source(trace.model(ends), is_traced=True))
+
+
+def _follow(trace: Trace, derived: Backward, forward: Plan) -> None:
+    """Splits each new node as the forward node that it is the gradient of."""
+    trace.graph.refresh()
+    follower = Follower(Lineage(derived), trace.graph, forward)
+    follower.follow()
+    for node in trace.graph.nodes:
+        if node.domain == "" and node.results[0].name in derived.made_for and (inputs := follower.inputs(node)):
+            trace.annotate(node.name, inputs=inputs)

@@ -1,34 +1,29 @@
-"""The model that a trace builds. The compiler's own loader reads each node as it comes, and so gives its shapes."""
+"""The graph that a trace builds. The compiler's own inference gives each node its shapes as it comes."""
 
 import glob
-from collections.abc import Iterator, Mapping, Sequence
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
 
 from specc.errors import SpeccError
-from specc.layout.size import is_static
-from specc.model.constant import Array, Constant, onnx_type
-from specc.model.emit import Emitter
-from specc.model.graph import Value
-from specc.model.infer import write_type
-from specc.model.load import Loader
-from specc.model.schema import SPECC
-from specc.model.source import Source
+from specc.ir.constant import Array, Constant, onnx_type
+from specc.ir.graph import Graph, Node, Value
+from specc.ir.infer.node import infer_node
+from specc.ir.schema import SPECC
+from specc.ir.source.model import Source
+from specc.ir.write import write_model, write_type
+from specc.layout.size import Shape, symbols
+from specc.passes.rewrite import Editor
 from specc.schemas.spec_pb2 import Spec
 from specc.spec.embedded import PLACE_KEY, write_embedded
-from specc.spec.match_layouts import mesh_of
+from specc.spec.match.layouts import mesh_of
 from specc.trace.places import error_here, place
-
-if TYPE_CHECKING:
-    from specc.trace.holdings import Holding
-    from specc.trace.host import HostFunction
-    from specc.trace.parameter import Parameter
-    from specc.trace.per_rank import Region
+from specc.train.exporters import TRACED_KEY
 
 OPSET = 24
 _IR_VERSION = 12
@@ -36,84 +31,89 @@ _IR_VERSION = 12
 _active: ContextVar["Trace | None"] = ContextVar("trace", default=None)
 
 
-class Form(NamedTuple):
+class ArrayType(NamedTuple):
     """All that a trace knows of an array that comes at run time."""
 
     dtype: np.dtype[Any]
-    shape: tuple[int, ...]
+    shape: Shape
 
     def __repr__(self) -> str:
         return f"{self.dtype.name}[{','.join(map(str, self.shape))}]"
 
 
-class Trace(Emitter):
+class HostFunction(NamedTuple):
+    call: Callable[..., Sequence[Array]]
+    is_per_rank: bool
+
+
+class Scope(Protocol):
+    def captured(self, whole: Value) -> Value:
+        """What a value from outside is inside."""
+
+
+class Trace(Editor):
     """`spec` gives the devices. With `for_storing` every parameter is a weight, even one that is being trained."""
 
-    def __init__(self, spec: Spec, holdings: Mapping["Parameter", "Holding"], for_storing: bool) -> None:
-        super().__init__({"": OPSET, SPECC: 1})
+    def __init__(self, spec: Spec, paths: Mapping[Any, str], for_storing: bool) -> None:
+        super().__init__(Graph(Source(onnx.ModelProto(ir_version=_IR_VERSION)), {"": OPSET, SPECC: 1}))
         self.spec, self.mesh = Spec(mesh=spec.mesh, devices=spec.devices or None), mesh_of(spec)
-        self.holdings, self.for_storing = holdings, for_storing
-        self.loader = Loader(Source(self.wrapped(onnx.GraphProto())))
-        self.parameters: dict[Parameter, Value] = {}
+        self.paths, self.for_storing = paths, for_storing  # where the function holds each `Parameter`
+        self.parameters: dict[Any, Value] = {}
         self.host_functions: dict[str, HostFunction] = {}
         self.sharded_calls: dict[str, list[str]] = {}  # the nodes that each call's operands enter by
-        self.region: Region | None = None  # the per-rank code that is being traced
-        self._lines: dict[str, str] = {}
+        self.staged: set[Node] = set()
+        self.region: Scope | None = None  # the per-rank code that is being traced
 
-    def add_input(self, hint: str, form: Form) -> Value:
-        value = Value(self.fresh(hint), onnx_type(form.dtype), form.shape)
-        self.graph.input.add(name=value.name, type=write_type(value.dtype, value.shape))
-        return self.loader.define(value)
+    def add_input(self, hint: str, form: ArrayType) -> Value:
+        self.graph.inputs.append(self.graph.define(Value(self.fresh(hint), onnx_type(form.dtype), form.shape)))
+        return self.graph.inputs[-1]
 
     def add_weight(self, hint: str, array: Array) -> Value:
-        self.graph.initializer.append(numpy_helper.from_array(array, self.fresh(hint)))
-        return self._load_last_weight()
-
-    def constant(self, elements: Any, dtype: int | None = None) -> str:
-        if (name := super().constant(elements, dtype)) not in self.loader.values:
-            self._load_last_weight()
-        return name
+        self.graph.kept.add(value := self.value(self.weight(hint, Constant.of(array))))
+        return value
 
     def literal(self, value: Value) -> Array | None:
-        """The elements of a small constant. A parameter or a variable has none, even where the loader knows them."""
+        """The elements of a small constant. A parameter or a variable has none, even where inference knows them."""
         return value.known if value.name in self._constants.values() else None
-
-    def _load_last_weight(self) -> Value:
-        tensor = self.graph.initializer[-1]
-        return self.loader.add_constant(tensor.name, Constant(tensor))
 
     def add(
         self,
         op: str,
         inputs: Sequence[str],
         parameters: Mapping[str, Any] | None = None,
-        results: int | Sequence[Form] = 1,
+        results: int | Sequence[ArrayType] = 1,
         hint: str = "",
     ) -> list[Value]:
         """A node, named as its first result is. Those of `ai.specc` state their results' forms; others, how many."""
         count = results if isinstance(results, int) else len(results)
         names = [self.fresh(hint or op) for _ in range(count)]
-        for name, form in () if isinstance(results, int) else zip(names, results, strict=True):
-            declared = self.graph.value_info.add(name=name, type=write_type(onnx_type(form.dtype), form.shape))
-            self.loader.declared[name] = declared.type
-        self.load(self.node(op, inputs, names, "" if isinstance(results, int) else SPECC, parameters))
-        values = [self.loader.values[name] for name in names]
-        if any(value.shape is None or not is_static(value.shape) for value in values):
+        self.node(op, inputs, names, "" if isinstance(results, int) else SPECC, parameters)
+        values = list(map(self.value, names))
+        for value, form in () if isinstance(results, int) else zip(values, results, strict=True):
+            value.declared = write_type(onnx_type(form.dtype), form.shape)
+        self.infer(self.added[-1])
+        if any(
+            it.sizes is None or any(atom.kind == "opaque" for n in it.sizes for atom in symbols(n)) for it in values
+        ):
             raise error_here(
                 f"the shape of what {op} gives here depends on values, and a trace needs every shape",
                 "give sizes and axes as Python or NumPy constants, and select with numpy.where",
             )
         return values
 
-    def load(self, node: onnx.NodeProto) -> None:
-        node.name, line = node.output[0], place()
-        node.metadata_props.add(key=PLACE_KEY, value=line)
+    def infer(self, node: Node) -> None:
+        assert node.source is not None
+        node.source.metadata_props.add(key=PLACE_KEY, value=place())
         try:
-            self.loader.add_node(node, node.name)
+            infer_node(node)
         except SpeccError as error:
-            del self.graph.node[-1]  # the caller may catch this and go on
-            error.place = line
+            self.graph.remove(node)  # the caller may catch this and go on
+            error.place = place()
             raise
+
+    def nodes_since(self, count: int) -> list[Node]:
+        """`count` is what `len(trace.added)` was."""
+        return [node for node in self.added[count:] if node.graph]
 
     def annotate(self, node: str, **keys: Any) -> None:
         self._check_is_global()
@@ -122,7 +122,7 @@ class Trace(Emitter):
     def pin(self, value: Value, layout: Any) -> None:
         self._check_is_global()
         self.spec.tensors.add(pattern=glob.escape(value.name), layout=layout)
-        self._lines[value.name] = place()
+        value.metadata_props[PLACE_KEY] = place()
 
     def _check_is_global(self) -> None:
         if self.region:
@@ -130,21 +130,21 @@ class Trace(Emitter):
 
     def finish(self, name: str, outputs: Sequence[tuple[str, Value]]) -> onnx.ModelProto:
         self.graph.name = name
-        for hint, value in outputs:
-            (result,) = self.add("Identity", [value.name], hint=hint)
-            self.graph.output.add(name=result.name, type=write_type(result.dtype, result.shape))
-        given: list[Any] = [*self.graph.input, *self.graph.initializer]
-        for each in given:
-            if each.name in self._lines:
-                each.metadata_props.add(key=PLACE_KEY, value=self._lines[each.name])
-        model = self.wrapped(self.graph)
+        return self.model([self.add("Identity", [value.name], hint=hint)[0] for hint, value in outputs])
+
+    def model(self, outputs: Sequence[Value]) -> onnx.ModelProto:
+        """What has been traced so far."""
+        opsets = self.graph.opsets
+        self.graph.outputs.extend(outputs)
+        self.graph.refresh()
+        if outputs and all(node.domain != SPECC for node in self.graph):
+            del opsets[SPECC]
+        model = write_model(self.graph)
+        self.graph.outputs.clear()
+        opsets[SPECC] = 1
+        model.metadata_props.add(key=TRACED_KEY, value=json.dumps([it.name for it in self.parameters.values()]))
         write_embedded(model, self.spec)
         return model
-
-    def wrapped(self, graph: onnx.GraphProto) -> onnx.ModelProto:
-        is_standard = bool(graph.output) and all(node.domain != SPECC for node in graph.node)
-        opsets = [helper.make_opsetid(*opset) for opset in self.opsets.items() if not (opset[0] and is_standard)]
-        return onnx.ModelProto(ir_version=_IR_VERSION, producer_name="specc", opset_import=opsets, graph=graph)
 
 
 def line_of(node: onnx.NodeProto) -> str:

@@ -9,7 +9,7 @@ from specc.trace.parameter import Parameter
 from specc.trace.places import is_library
 
 
-class Link(NamedTuple):
+class AttributeLink(NamedTuple):
     """One step from a holder to what it held when it was traced."""
 
     read: Callable[[], object]
@@ -20,15 +20,15 @@ class Link(NamedTuple):
         return _tried(self.read) is not self.held
 
 
-class Holding(NamedTuple):
+class ParameterPath(NamedTuple):
     path: str  # as `layers.0.weight`
-    links: tuple[Link, ...]
+    links: tuple[AttributeLink, ...]
 
 
-def holdings(roots: Iterable[object]) -> dict[Parameter, Holding]:
+def holdings(roots: Iterable[object]) -> dict[Parameter, ParameterPath]:
     """The shortest way to each parameter, through attributes, containers and the variables that functions use."""
-    found: dict[Parameter, Holding] = {}
-    queue, seen = [(root, Holding("", ())) for root in roots], set()
+    found: dict[Parameter, ParameterPath] = {}
+    queue, seen = [(root, ParameterPath("", ())) for root in roots], set()
     for holder, way in queue:
         if isinstance(holder, Parameter):
             found.setdefault(holder, way)
@@ -38,7 +38,7 @@ def holdings(roots: Iterable[object]) -> dict[Parameter, Holding]:
                 if _may_hold(held := _tried(read)):
                     is_named = name and not inspect.isroutine(held)
                     path = f"{way.path}.{name}".removeprefix(".") if is_named else way.path
-                    queue.append((held, Holding(path, (*way.links, Link(read, held)))))
+                    queue.append((held, ParameterPath(path, (*way.links, AttributeLink(read, held)))))
     return found
 
 

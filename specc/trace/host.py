@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from specc.errors import SpeccError
-from specc.model.constant import Array
-from specc.trace.graph import Form, active, tracing
+from specc.ir.constant import Array
+from specc.trace.graph import ArrayType, HostFunction, active, tracing
 from specc.trace.operand import Operand
 from specc.trace.parameter import as_numbers
 from specc.trace.places import error_here, name_of, place
@@ -18,11 +18,6 @@ from specc.trace.trees import leaves, mapped
 
 _OPERAND = object()  # stands in the arguments for the node's next operand
 _results: ContextVar[dict[str, Sequence[Array]]] = ContextVar("results")
-
-
-class HostFunction(NamedTuple):
-    call: Callable[..., Sequence[Array]]
-    is_per_rank: bool
 
 
 def host_call(function: Callable[..., Any], /, *args: Any, returns: Any = None, **kwargs: Any) -> Any:
@@ -68,9 +63,9 @@ def _snapshot(leaf: Any) -> Any:
     return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
 
 
-def _form(leaf: Any) -> Form:
+def _form(leaf: Any) -> ArrayType:
     array = leaf if isinstance(leaf, Operand) else as_numbers(leaf)
-    return Form(array.dtype, array.shape)
+    return ArrayType(array.dtype, array.shape)
 
 
 def _example_results(call: Callable[[Sequence[Array]], Any], operands: Sequence[Tensor], name: str) -> Any:

@@ -1,6 +1,7 @@
 """`specc.jit`: tracing, compiling and caching a function."""
 
 import functools
+import inspect
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
@@ -11,15 +12,16 @@ import onnx
 from specc.api.compile import Compiled, check, compile
 from specc.errors import warn
 from specc.files import PathLike
-from specc.model.constant import Array
+from specc.ir.constant import Array
 from specc.report.plan import PlanReport
 from specc.schemas.spec_pb2 import Spec
-from specc.spec.match_layouts import mesh_of
-from specc.spec.read import read_spec
-from specc.trace.arguments import Key, argument_names, key_of
+from specc.spec.match.layouts import mesh_of
+from specc.spec.text.read import read_spec
+from specc.trace.arguments import Dims, Key, argument_names, key_of, symbolic_types
 from specc.trace.graph import active
 from specc.trace.places import error_here, name_of
-from specc.trace.program import Loaded, Traced
+from specc.trace.program import CompiledTrace, Traced
+from specc.train.losses import LABELS
 
 _MOST_CACHED = 32
 _TOO_MANY_COMPILATIONS = 8
@@ -34,19 +36,19 @@ class CacheInfo(NamedTuple):
 class Jitted:
     """A function that runs compiled. Each method takes the function's own arguments."""
 
-    def __init__(self, function: Callable[..., Any], spec: Spec | None) -> None:
+    def __init__(self, function: Callable[..., Any], spec: Spec | None, dims: Dims) -> None:
         if not callable(function) or isinstance(function, type):
             raise TypeError(f"expected a function or a callable object; got {type(function).__name__}")
         functools.update_wrapper(self, function, updated=())
         self.__name__ = name_of(function)
-        self._function, self._spec = function, spec
+        self._function, self._spec, self._dims = function, spec, dims
         self._cache = _Cache()
 
     def __get__(self, instance: object, owner: type | None = None) -> "Jitted":
         """As a method it has a cache for each instance, which goes when the instance does."""
         if instance is None or not hasattr(self._function, "__get__"):
             return self
-        bound = Jitted(self._function.__get__(instance, owner), self._spec)
+        bound = Jitted(self._function.__get__(instance, owner), self._spec, self._dims)
         bound._cache = vars(instance).setdefault(f"_specc_cache_{id(self)}_{id(instance)}", bound._cache)
         bound._cache.owner = instance  # copies of it get this attribute too, so its id must stay taken
         return bound
@@ -60,10 +62,10 @@ class Jitted:
                 )
             return self._function(*args, **kwargs)
         arrays: list[Array] = []
-        key, cache = key_of(args, kwargs, arrays), self._cache
+        key, cache = self._key(args, kwargs, arrays), self._cache
         with cache.lock:
             if (loaded := cache.get(key)) is None:
-                loaded = Loaded(self._traced(args, kwargs))
+                loaded = CompiledTrace(self._traced(args, kwargs))
                 self._warn_of_recompiling(key, len(args))
                 cache.put(key, loaded)
         return loaded.run(arrays)
@@ -88,9 +90,7 @@ class Jitted:
 
     def to_onnx(self, /, *args: Any, **kwargs: Any) -> onnx.ModelProto:
         """The unsharded model with its annotations, which have been checked."""
-        traced = self._storable(args, kwargs)
-        for op in ("ToLocal", "FromLocal"):
-            traced.refuse(op, "has per-rank code, which has no unsharded form", "write a bundle with .compile(folder)")
+        traced = self._unsharded(args, kwargs)
         check(traced.source)
         return traced.model
 
@@ -100,7 +100,7 @@ class Jitted:
 
     def cache_key(self, /, *args: Any, **kwargs: Any) -> Key:
         """Calls with equal keys share one compilation."""
-        return key_of(args, kwargs, [])
+        return self._key(args, kwargs, [])
 
     def cache_info(self) -> CacheInfo:
         return CacheInfo(self._cache.hits, self._cache.compilations, tuple(self._cache.entries))
@@ -110,8 +110,24 @@ class Jitted:
             self._cache.entries.clear()
             self._cache.hits = self._cache.compilations = 0
 
+    def _key(self, args: Sequence[Any], kwargs: Mapping[str, Any], arrays: list[Array]) -> Key:
+        symbolic = symbolic_types(self._function, self._dims, args, kwargs)
+        return tuple((at, symbolic.get(at, part)) for at, part in key_of(args, kwargs, arrays))
+
+    def _for_training(self, batch: Mapping[str, Array]) -> tuple[onnx.ModelProto, Mapping[str, Any]]:
+        """The labels are the loss's, unless the function asks for them."""
+        formals = inspect.signature(self._function).parameters
+        traced = self._unsharded((), {name: it for name, it in batch.items() if name != LABELS or name in formals})
+        return traced.model, {value.name: parameter for parameter, value in traced.trace.parameters.items()}
+
+    def _unsharded(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Traced:
+        traced = self._storable(args, kwargs)
+        for op in ("ToLocal", "FromLocal"):
+            traced.refuse(op, "has per-rank code, which has no unsharded form", "write a bundle with .compile(folder)")
+        return traced
+
     def _traced(self, args: Sequence[Any], kwargs: Mapping[str, Any], for_storing: bool = False) -> Traced:
-        return Traced(self._function, self._spec or Spec(devices=1), args, kwargs, for_storing)
+        return Traced(self._function, self._spec or Spec(devices=1), self._dims, args, kwargs, for_storing)
 
     def _storable(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Traced:
         traced = self._traced(args, kwargs, for_storing=True)
@@ -133,24 +149,24 @@ class Jitted:
 def jit_like(original: Callable[..., Any], function: Callable[..., Any]) -> Jitted:
     """`function` on the devices of `original`, if that names any."""
     compiled = [each for each in (original, type(original).__call__) if isinstance(each, Jitted)]
-    return Jitted(function, compiled[0]._spec if compiled else None)
+    return Jitted(function, compiled[0]._spec, compiled[0]._dims) if compiled else Jitted(function, None, {})
 
 
 class _Cache:
     def __init__(self) -> None:
-        self.entries: OrderedDict[Key, Loaded] = OrderedDict()
+        self.entries: OrderedDict[Key, CompiledTrace] = OrderedDict()
         self.hits = self.compilations = 0
         self.owner: object = None
         self.lock = threading.RLock()
 
-    def get(self, key: Key) -> Loaded | None:
+    def get(self, key: Key) -> CompiledTrace | None:
         if (loaded := self.entries.get(key)) is None or loaded.is_stale:
             return None
         self.entries.move_to_end(key)
         self.hits += 1
         return loaded
 
-    def put(self, key: Key, loaded: Loaded) -> None:
+    def put(self, key: Key, loaded: CompiledTrace) -> None:
         self.compilations += 1
         self.entries[key] = loaded
         self.entries.move_to_end(key)
@@ -164,22 +180,38 @@ class _Cache:
 
 @overload
 def jit(
-    function: Callable[..., Any], /, *, devices: int | None = None, mesh: Mapping[str, int] | None = None
+    function: Callable[..., Any],
+    /,
+    *,
+    devices: int | None = None,
+    mesh: Mapping[str, int] | None = None,
+    dims: Dims | None = None,
 ) -> Jitted: ...
 @overload
 def jit(
-    *, devices: int | None = None, mesh: Mapping[str, int] | None = None
+    *, devices: int | None = None, mesh: Mapping[str, int] | None = None, dims: Dims | None = None
 ) -> Callable[[Callable[..., Any]], Jitted]: ...
 def jit(
-    function: Callable[..., Any] | None = None, /, *, devices: int | None = None, mesh: Mapping[str, int] | None = None
+    function: Callable[..., Any] | None = None,
+    /,
+    *,
+    devices: int | None = None,
+    mesh: Mapping[str, int] | None = None,
+    dims: Dims | None = None,
 ) -> Any:
     """Compiles a function or a callable object when it is called. It takes and gives whole NumPy arrays.
 
     Args:
         devices: The number of ranks, which is enough for strategies. By default 1, or the caller's when traced.
         mesh: Named axes, as `{"dp": 2, "tp": 4}`, for layouts and groups.
+        dims: The lengths that may change from call to call, as `{"x": {0: "batch"}}`.
     """
     spec = None if devices is None and mesh is None else read_spec({"devices": devices, "mesh": mesh or {}})
     if spec:
         mesh_of(spec)
-    return functools.partial(Jitted, spec=spec) if function is None else Jitted(function, spec)
+    for axes in (dims := dims or {}).values():
+        if not isinstance(axes, Mapping) or not all(isinstance(it, str) and it.isidentifier() for it in axes.values()):
+            raise TypeError(
+                f'dims names the lengths of each argument by axis, as {{"x": {{0: "batch"}}}}; got {axes!r}'
+            )
+    return functools.partial(Jitted, spec=spec, dims=dims) if function is None else Jitted(function, spec, dims)

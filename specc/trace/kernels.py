@@ -1,16 +1,17 @@
 """Computing in a wider type where onnxruntime has no kernel for NumPy's."""
 
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
 import numpy as np
 from onnx import TensorProto
 
-from specc.model.constant import numpy_type
-from specc.model.schema import schema_of
+from specc.ir.constant import numpy_type
+from specc.ir.schema import schema_of
 from specc.trace.graph import OPSET
 from specc.trace.places import error_here
-from specc.trace.tensor import Tensor, apply, lift
+from specc.trace.tensor import Tensor, apply, lift, type_of
 
 _INTEGERS = ("int8", "int32", "int64")
 _SIGN_BLIND = frozenset(["CumSum", "Neg", "ReduceProd", "ReduceSum", "Where"])  # uint64 has the same bits as int64
@@ -26,6 +27,31 @@ def computed(op: str, *operands: Any, **parameters: Any) -> Tensor:
     data = [lift(operand, wide) if operand.dtype == dtype else operand for operand in operands[first:]]
     result = apply(op, *operands[:first], *data, **parameters)
     return lift(result, dtype) if result.dtype == wide and not op.startswith("Arg") else result
+
+
+def with_kernel(op: str, operands: Sequence[Any]) -> tuple[list[Any], dict[int, np.dtype[Any]]]:
+    """The operands in the narrowest types that a kernel takes and that hold them, and what to cast results back to."""
+    schema = schema_of(op, OPSET)
+    assert schema is not None
+    slots = [(schema.inputs[min(index, len(schema.inputs) - 1)].type_str, it) for index, it in enumerate(operands)]
+    given = {variable: type_of(operand) for variable, operand in slots if operand is not None}
+    offers = []
+    for types in (kernel.type_constraints for kernel in _kernels().get(op, ())):
+        choices = {variable: _holding(given[variable], types[variable]) for variable in given if variable in types}
+        if all(choices.values()):
+            offers.append({variable: own[0] for variable, own in choices.items() if own[0] != given[variable]})
+    casts = min(offers, key=lambda offer: sum(wide.itemsize for wide in offer.values()), default={})
+    back = {index: given[formal.type_str] for index, formal in enumerate(schema.outputs) if formal.type_str in casts}
+    return [it if it is None else lift(it, casts.get(variable)) for variable, it in slots], back
+
+
+def _holding(dtype: np.dtype[Any], names: Sequence[str]) -> list[np.dtype[Any]]:
+    """Those of a kernel's types that hold every value of `dtype`, narrowest first."""
+    known = [element_type(name) for name in names if name.startswith("tensor(")]
+    if dtype in known or (dtype == np.float16 and np.dtype("float32") in known):
+        return [dtype]
+    kinds = "iu" if dtype.kind in "biu" else "f"
+    return sorted((it for it in known if it.kind in kinds and np.can_cast(dtype, it)), key=lambda it: it.itemsize)
 
 
 def element_type(name: str) -> np.dtype[Any]:

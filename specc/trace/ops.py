@@ -10,12 +10,12 @@ import numpy as np
 from onnx import defs, numpy_helper
 
 from specc.errors import nearest
-from specc.model.constant import onnx_type
-from specc.model.schema import schema_of
+from specc.ir.constant import onnx_type
+from specc.ir.schema import schema_of
 from specc.schemas import spec_pb2 as pb
 from specc.trace import collectives
 from specc.trace.graph import OPSET, current
-from specc.trace.kernels import element_type
+from specc.trace.kernels import element_type, with_kernel
 from specc.trace.places import error_here
 from specc.trace.sharding import LayoutLike, check_layouts, is_strategy, named_layout, shard
 from specc.trace.tensor import apply, apply_for, is_number, is_traced, lift, type_of
@@ -45,12 +45,17 @@ class Operator:
         attributes = {name: self._attribute(name, value) for name, value in kwargs.items()}
         if outputs is None and schema.name == "Split":
             outputs = kwargs.get("num_outputs") or len(operands[-1])
-        results = apply_for(outputs or schema.min_output, schema.name, operands, attributes)
+        operands, narrow = with_kernel(schema.name, operands)
+        if schema.name == "Relu" and operands[0].dtype == np.int64:  # no wider type holds it
+            results = [apply("Max", operands[0], np.int64(0))]
+        else:
+            results = apply_for(outputs or schema.min_output, schema.name, operands, attributes)
         keys = _annotation(self.strategy, "strategy", "inputs") | _annotation(
             self.out_strategy, "out_strategy", "outputs"
         )
         if keys:
             trace.annotate(results[0].value.name, **keys)
+        results = [lift(result, narrow.get(index)) for index, result in enumerate(results)]
         return results[0] if len(results) == 1 else tuple(results)
 
     def _operands(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:

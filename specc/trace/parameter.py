@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from specc.model.constant import Array
-from specc.model.graph import Value
-from specc.trace.graph import Form, Trace, active
+from specc.ir.constant import Array
+from specc.ir.graph import Value
+from specc.trace.graph import ArrayType, Trace, active
 from specc.trace.operand import Operand
 from specc.trace.places import error_here
 from specc.trace.trees import mapped
@@ -54,10 +54,10 @@ class Parameter(Operand):
 
     def traced_in(self, trace: Trace) -> Value:
         if self not in trace.parameters:
-            path = trace.holdings[self].path if self in trace.holdings else ""
+            path = trace.paths.get(self, "")
             name = self.name or path or "parameter"
             if self.is_changing and not trace.for_storing:
-                trace.parameters[self] = trace.add_input(name, Form(self.dtype, self.shape))
+                trace.parameters[self] = trace.add_input(name, ArrayType(self.dtype, self.shape))
             else:
                 trace.parameters[self] = trace.add_weight(name, self._array)
         return trace.parameters[self]
@@ -84,7 +84,7 @@ class Parameter(Operand):
         return int(self.value)
 
     def __repr__(self) -> str:
-        return f"Parameter({f'{self.name}: ' if self.name else ''}{Form(self.dtype, self.shape)})"
+        return f"Parameter({f'{self.name}: ' if self.name else ''}{ArrayType(self.dtype, self.shape)})"
 
 
 def is_numeric(dtype: np.dtype[Any]) -> bool:

@@ -6,15 +6,15 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from specc.errors import SpeccError
+from specc.ir.constant import numpy_type
+from specc.ir.graph import Value
 from specc.layout.layout import Layout
 from specc.layout.mesh import count_of, position
-from specc.model.constant import numpy_type
-from specc.model.graph import Value
 from specc.rules.traced import boundary_attributes
-from specc.spec.match import about
-from specc.spec.match_layouts import read_axes, read_layout
+from specc.spec.match.annotations import about
+from specc.spec.match.layouts import read_axes, read_layout
 from specc.trace.arguments import by_position
-from specc.trace.graph import Form, Trace, current
+from specc.trace.graph import ArrayType, Trace, current
 from specc.trace.places import error_here, name_of, place
 from specc.trace.sharding import (
     LayoutLike,
@@ -29,14 +29,14 @@ from specc.trace.tensor import Tensor, is_number, lift
 from specc.trace.trees import mapped
 
 
-class Region:
+class PerRankCall:
     """One call of per-rank code. It follows which ranks are sure to hold equal values."""
 
     def __init__(self, trace: Trace) -> None:
         self.trace, self.ranks = trace, range(trace.mesh.devices)
         self._captured: dict[Value, Value] = {}
         self._classes: dict[Value, list[int]] = {}  # for each rank; ranks of one class hold the same elements
-        self._followed = len(trace.loader.nodes)
+        self._followed = len(trace.added)
 
     def captured(self, whole: Value) -> Value:
         """Each rank has all of what comes from outside with no layout."""
@@ -53,7 +53,7 @@ class Region:
         return self._cross("FromLocal", local, layout, list(map(operator.mul, local.dims, layout.pieces)))
 
     def _cross(self, op: str, value: Value, layout: Layout, shape: Sequence[Any]) -> Value:
-        form = Form(numpy_type(value.dtype), tuple(shape))
+        form = ArrayType(numpy_type(value.dtype), tuple(shape))
         return self.trace.add(op, [value.name], boundary_attributes(layout), [form])[0]
 
     def classify(self, value: Value, label: Callable[[int], object]) -> None:
@@ -61,13 +61,13 @@ class Region:
         self._classes[value] = [numbers.setdefault(label(rank), len(numbers)) for rank in self.ranks]
 
     def classes(self, value: Value) -> list[int]:
-        for node in self.trace.loader.nodes[self._followed :]:
+        for node in self.trace.nodes_since(self._followed):
             known = [self._classes[operand] for operand in node.operands if operand in self._classes]
             labels = list(self.ranks if node.op == "HostCall" else zip(*known, strict=True))
             for result in node.results:
                 if labels and result not in self._classes:
                     self.classify(result, labels.__getitem__)
-        self._followed = len(self.trace.loader.nodes)
+        self._followed = len(self.trace.added)
         return self._classes.get(value) or [0] * len(self.ranks)
 
     def check_copies(self, local: Value, layout: Layout) -> None:
@@ -97,7 +97,7 @@ def per_rank(
         trace = current()
         if trace.region:
             raise error_here("per_rank cannot be called from per-rank code")
-        region, name = Region(trace), name_of(fn)
+        region, name = PerRankCall(trace), name_of(fn)
 
         def enter(leaf: Any, given: LayoutLike) -> Tensor:
             whole = lift(leaf).value

@@ -11,11 +11,11 @@ from specc.api.backends import open_backend, open_programs
 from specc.api.planning import make_plan
 from specc.bundle.write import write_bundle
 from specc.errors import SpeccError
-from specc.model.constant import Array
-from specc.model.source import Source
+from specc.ir.constant import Array
+from specc.ir.source.model import Source
 from specc.runtime.engine import Engine
 from specc.schemas.spec_pb2 import Spec
-from specc.trace.arguments import traced_arguments
+from specc.trace.arguments import Dims, traced_arguments
 from specc.trace.graph import Trace, line_of, tracing
 from specc.trace.holdings import holdings
 from specc.trace.host import OncePerRun
@@ -35,15 +35,17 @@ class Traced:
         self,
         function: Callable[..., Any],
         spec: Spec,
+        dims: Dims,
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
         for_storing: bool = False,
     ) -> None:
         self.name = name_of(function)
-        self.trace = trace = Trace(spec, holdings([function, *args, dict(kwargs)]), for_storing)
+        self.holdings = holdings([function, *args, dict(kwargs)])
+        self.trace = trace = Trace(spec, {it: way.path for it, way in self.holdings.items()}, for_storing)
         with tracing(trace):
-            positional, keywords = traced_arguments(trace, function, args, kwargs)
-            self.inputs = [info.name for info in trace.graph.input]
+            positional, keywords = traced_arguments(trace, function, dims, args, kwargs)
+            self.inputs = [value.name for value in trace.graph.inputs]
             result = function(*positional, **keywords)
             outputs = [(path, lift(leaf).value) for path, leaf in leaves(result, "output") if _is_output(leaf)]
             self.model = trace.finish(self.name, outputs)
@@ -70,7 +72,7 @@ def _is_output(leaf: Any) -> bool:
     return False
 
 
-class Loaded:
+class CompiledTrace:
     """A trace on the local backend. It keeps none of the trace, which holds a copy of every weight."""
 
     def __init__(self, traced: Traced) -> None:
@@ -78,7 +80,7 @@ class Loaded:
         self._inputs, self._result = traced.inputs, traced.result
         self._weights = [parameter for parameter, value in parameters.items() if value.constant]
         self._fed = {value.name: parameter for parameter, value in parameters.items() if not value.constant}
-        ways = [way for parameter, way in traced.trace.holdings.items() if parameter in parameters]
+        ways = [way for parameter, way in traced.holdings.items() if parameter in parameters]
         self._links = list({id(link): link for way in ways for link in way.links}.values())
         self._host = OncePerRun(traced.trace.host_functions)
         self._outputs = [info.name for info in traced.model.graph.output]

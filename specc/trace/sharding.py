@@ -1,21 +1,22 @@
 """Annotating tensors and whole functions. Each annotated tensor passes through an Identity, which is pinned."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
 from specc.errors import nearest
-from specc.model.graph import Node, Value
-from specc.plan.functions import function_layouts
-from specc.plan.strategy import check_pieces, strategy_text
+from specc.ir.graph import Node, Value
+from specc.plan.constraints.functions import function_layouts
+from specc.plan.constraints.strategy import check_pieces, strategy_text
 from specc.rules import rule_of
 from specc.schemas import spec_pb2 as pb
-from specc.spec.item import Item
-from specc.spec.match import about
-from specc.spec.match_layouts import write_layout
-from specc.spec.notation import read_layout
+from specc.spec.match.annotations import about
+from specc.spec.match.layouts import write_layout
+from specc.spec.text.item import Item
+from specc.spec.text.notation import read_layout
 from specc.trace.arguments import by_position
 from specc.trace.graph import Trace, current
 from specc.trace.holdings import holdings
@@ -53,7 +54,7 @@ def shard(
     @functools.wraps(fn, updated=())
     def sharded(*args: Any, **kwargs: Any) -> Any:
         trace = current()
-        name, start, pins = trace.fresh(name_of(fn)), len(trace.loader.nodes), []
+        name, start, pins = trace.fresh(name_of(fn)), len(trace.added), []
 
         def entered(tree: Any, layout: LayoutLike | None, role: str) -> Any:
             def enter(leaf: Any) -> Tensor:
@@ -73,10 +74,24 @@ def shard(
             result = each_result(
                 result, out_strategy, "out_strategy", lambda tree, layout: entered(tree, layout, "out")
             )
-        _pin_all(trace, name, pins, trace.loader.nodes[start:])
+        _pin_all(trace, name, pins, [node for node in trace.nodes_since(start) if not node.results[0].is_fixed])
         return result
 
     return sharded
+
+
+@contextmanager
+def stage(number: int) -> Iterator[None]:
+    """What is traced inside runs in this pipeline stage. An inner `stage` overrides an outer one."""
+    if isinstance(number, bool) or not isinstance(number, int | np.integer) or number < 0:
+        raise TypeError(f"a stage is a whole number from 0 up; got {number!r}")
+    trace = current()
+    start = len(trace.added)
+    yield
+    for node in trace.nodes_since(start):
+        if node not in trace.staged and not node.results[0].is_fixed:
+            trace.staged.add(node)
+            trace.annotate(node.name, stage=int(number))
 
 
 def check_layouts(layouts: object, what: str, role: str) -> None:

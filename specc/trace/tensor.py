@@ -6,9 +6,10 @@ from typing import Any, NoReturn, cast
 
 import numpy as np
 
-from specc.model.constant import numpy_type, onnx_type
-from specc.model.graph import Value
-from specc.trace.graph import Form, active, current
+from specc.ir.constant import numpy_type, onnx_type
+from specc.ir.graph import Value
+from specc.layout.size import Polynomial
+from specc.trace.graph import ArrayType, active, current
 from specc.trace.operand import Operand
 from specc.trace.parameter import Parameter, as_numbers
 from specc.trace.places import error_here, place
@@ -106,7 +107,7 @@ class Tensor(Operand):
     __copy__ = __deepcopy__
 
     def __repr__(self) -> str:
-        return f"the traced {Form(self.dtype, self.shape)}"
+        return f"the traced {ArrayType(self.dtype, self.shape)}"
 
 
 def is_traced(tree: Any) -> bool:
@@ -126,8 +127,10 @@ def lift(value: Any, dtype: np.dtype[Any] | None = None) -> Tensor:
         value.region, value._memory.is_parameter = None, True
     elif isinstance(value, tuple | list) and is_traced(value):
         value = np.stack([lift(item) for item in value])
+    elif isinstance(value, Polynomial):
+        value = Tensor(trace.value(trace.scalar(value)), is_weak=True)
     elif not isinstance(value, Tensor):
-        return Tensor(trace.loader.values[trace.constant(as_numbers(value, dtype))])
+        return Tensor(trace.value(trace.constant(as_numbers(value, dtype))))
     return value if dtype is None or value.dtype == dtype else apply("Cast", value, to=onnx_type(np.dtype(dtype)))
 
 
@@ -136,7 +139,7 @@ def apply(op: str, *operands: Any, **parameters: Any) -> Tensor:
 
 
 def apply_for(count: int, op: str, operands: Any, parameters: Mapping[str, Any], hint: str = "") -> list[Tensor]:
-    """An ONNX operator with `count` results. `Emitter.node` says what `parameters` are."""
+    """An ONNX operator with `count` results. `Builder.node` says what `parameters` are."""
     inputs = ["" if operand is None else lift(operand).value.name for operand in operands]
     return [Tensor(value) for value in current().add(op, inputs, parameters, count, hint)]
 

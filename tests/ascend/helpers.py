@@ -1,6 +1,7 @@
 """Small models, bundles and packages for the Ascend tests."""
 
 import subprocess
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -8,9 +9,10 @@ import onnx
 from onnx import numpy_helper
 
 import specc
-from specc.ascend.package import atc_segments, model_file, read_package, segment_file
+from specc.ascend.package.built import keep_built
+from specc.ascend.package.read import atc_segments, read_package, segment_file
 from tests.ascend.rules_of_atc import violations
-from tests.ascend.stand_ins.models import model_bytes
+from tests.ascend.stand_ins.models import write_model
 from tests.runtime.bundles import write_bundle
 
 SOC = "Ascend910B3"
@@ -37,8 +39,31 @@ def export(folder, graphs, ports=lambda rank: [], **options):
 def assert_legal_and_equal(folder, source, inputs=None, **options):
     package = export(folder, [source], **options)
     assert [text for path in package.glob("segments/*.onnx") for text in violations(path)] == []
+    assert not list(package.glob("host/*.onnx"))
     assert specc.verify(package, source, inputs).error < 1e-5
     return package
+
+
+def compiled(folder, source, plan=None, **options):
+    """Compiles and exports without building, and returns what `export` does."""
+    bundle = specc.compile(source, folder / "bundle", **plan or {"devices": 1})
+    exported = specc.export(bundle, folder / "package", **{"soc": SOC, "build": False} | options)
+    assert [text for path in exported.path.glob("segments/*.onnx") for text in violations(path)] == []
+    return exported
+
+
+def calls(npus, device=0):
+    return (npus / f"calls.{device}").read_text().splitlines()
+
+
+def assert_released(npus, devices):
+    for device in range(devices):
+        assert calls(npus, device)[-1] == "released"
+        assert not [line for line in calls(npus, device) if "REFUSED" in line]
+
+
+def ops(package):
+    return {node.op_type for node in nodes(package)}
 
 
 def segments(package):
@@ -61,7 +86,9 @@ def build_quickly(package):
     manifest = read_package(package)
     (package / "models").mkdir(exist_ok=True)
     for segment in atc_segments(manifest):
-        (package / model_file(segment)).write_bytes(
-            model_bytes(onnx.load(package / segment_file(segment)), manifest.soc)
-        )
+        with tempfile.TemporaryDirectory(dir=package) as work:
+            source, path = onnx.load(package / segment_file(segment)), Path(work, "model.om")
+            aipp = (package / segment_file(segment, "aipp")).read_text() if segment.HasField("image") else ""
+            write_model(source, manifest.soc, path, manifest.shares_constants, aipp)
+            keep_built(path, segment, package)
     return package

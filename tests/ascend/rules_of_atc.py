@@ -1,17 +1,25 @@
 """What ATC's documentation and parsers ask of a model, written down apart from the code that legalises."""
 
 import re
+from pathlib import Path
 
 import onnx
+import yaml
 from onnx import helper
 
-from specc.ascend.operators import parsed_opsets
+_PARSED = {
+    (op, int(opset))
+    for opsets, ops in yaml.safe_load(Path(__file__).with_name("parsers.yaml").read_text()).items()
+    for opset in opsets.split()
+    for op in ops.split()
+}
 
 
 def violations(path):
     model = onnx.load(path, load_external_data=False)
     graph, (opset, *more) = model.graph, model.opset_import
-    onnx.checker.check_model(path, full_check=True)
+    if all(onnx.defs.has(node.op_type) for node in graph.node):
+        onnx.checker.check_model(path, full_check=True)
     if more or opset.domain or not 11 <= opset.version <= 18 or model.functions:
         yield "E16005: one opset import from 11 to 18, and no functions"
     if not graph.input or not graph.output:
@@ -21,10 +29,25 @@ def violations(path):
         yield "E19009: names are not unique"
     yield from _tensor_violations(graph, onnx.shape_inference.infer_shapes(model).graph)
     for node in graph.node:
-        if opset.version not in parsed_opsets(node.op_type, node.domain):
+        if node.domain or (node.op_type, opset.version) not in _PARSED:
             yield f"E19010: no parser for {node.op_type}"
         elif not _is_read_correctly(node):
             yield f"E19999: {helper.printable_node(node)} is refused or misread"
+
+
+def kernel_violations(model, soc, precision):
+    """Of Huawei's fused operators, for which ATC needs an AI Core kernel. The shapes are known of inputs only."""
+    types = {info.name: info.type.tensor_type for info in model.graph.input}
+    for node in (node for node in model.graph.node if node.op_type.startswith("NPU") and node.input[0] in types):
+        first = types[node.input[0]]
+        is_half = first.elem_type != onnx.TensorProto.FLOAT or precision == "fp16"
+        has_kernel = {
+            "NPUPromptFlashAttention": is_half,
+            "NPURotaryMul": first.shape.dim[-1].dim_value % 64 == 0,
+            "NPUWeightQuantBatchMatmulV2": is_half and "910" in soc,
+        }
+        if not has_kernel.get(node.op_type, True):
+            yield f"EZ3002: no kernel for {node.name}"
 
 
 def _tensor_violations(graph, inferred):
@@ -44,12 +67,16 @@ def _is_read_correctly(node):
     operands = len(list(filter(None, node.input)))
     if re.match("Reduce", op):
         return (given.get("axes") or operands == 2) and not given.get("noop_with_empty_axes")
+    activations = {name.lower() for name in given.get("activations", [])}
+    is_usual = not (given.get("layout") or "clip" in given or activations - {b"sigmoid", b"tanh"})
     checks = {
         "ArgMax": not given.get("select_last_index"),
         "ArgMin": not given.get("select_last_index"),
         "Clip": operands > 1,
         "Conv": "kernel_shape" in given and given.get("auto_pad", b"NOTSET") == b"NOTSET",
         "ConvTranspose": "kernel_shape" in given,
+        "GRU": given.get("linear_before_reset") and is_usual,
+        "LSTM": not given.get("input_forget") and is_usual,
         "GatherND": not given.get("batch_dims"),
         "Gemm": operands == 3 or given.get("alpha", 1) == 1,
         "LayerNormalization": operands == 3,

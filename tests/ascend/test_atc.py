@@ -2,6 +2,7 @@
 
 import json
 import os
+import platform
 import shutil
 import subprocess
 import sys
@@ -11,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import specc
-from specc.ascend.cann import atc_environment, find_atc
+from specc.ascend.atc.cann import atc_environment, find_atc
 from specc.cli import main
 from tests.ascend.helpers import SOC, model, normal
 from tests.runtime.bundles import write_bundle
@@ -77,10 +78,11 @@ def test_other_weights_flags_or_atc_are_built_again(cann, export):
         assert len(models(export.output)) == kept
 
 
-def test_a_model_with_a_suffixed_name_is_found(cann, export, monkeypatch):
+def test_a_model_keeps_the_name_of_its_host(cann, export, monkeypatch):
     monkeypatch.setenv("STAND_IN_ATC", "suffix")
     assert export()[0] == 0
-    assert models(export.output) == [f"{path.stem}.om" for path in export.output.glob("segments/*.onnx")]
+    (segment,) = export.output.glob("segments/*.onnx")
+    assert models(export.output) == [f"{segment.stem}_linux_{platform.machine()}.om"]
 
 
 @pytest.mark.parametrize(
@@ -165,6 +167,37 @@ def test_the_script_builds_a_moved_package_and_resumes(cann, export, monkeypatch
         assert len(models(moved)) == count
     assert len(calls(cann)) == 3
     assert specc.export(tmp_path / "bundle", moved, soc=SOC, dim={"N": 4}, build=False).models == 2
+
+
+def test_shared_weights_are_kept_by_the_driver_and_by_the_script(cann, export):
+    flags, graphs = ("--dim", "N=1,2"), [model(ONE.replace("[2,", "[N,"), w=normal(8, 200))]
+    assert export(*flags, graphs=graphs)[0] == 0
+    made = sorted(export.output.glob("models/**/*"))
+    assert [len(list(export.output.glob(it))) for it in ("models/weight/*", "models/*.weights")] == [1, 2]
+    assert export(*flags, graphs=graphs)[0] == 0
+    assert (sorted(export.output.glob("models/**/*")), len(calls(cann))) == (made, 2)
+    shutil.rmtree(export.output / "models")
+    subprocess.run([export.output / "build.sh"], check=True, capture_output=True)
+    assert sorted(export.output.glob("models/**/*")) == made
+
+
+def test_further_flags_reach_atc_as_they_were_typed(cann, export):
+    value = "it's $(touch made) `touch made`; a\\ b.cfg"
+    assert export("--no-build", "--atc-flag", f"fusion_switch_file={value}", "--atc-flag=--log=debug")[0] == 0
+    subprocess.run([export.output / "build.sh"], check=True, capture_output=True)
+    (call,) = calls(cann)
+    assert call.endswith(f"--fusion_switch_file={value}")
+    assert ("--log=debug" in call, "--log=error" in call, "--op_compiler_cache_mode=enable" in call) == (
+        True,
+        False,
+        True,
+    )
+    assert not list(export.output.rglob("made"))
+
+
+@pytest.mark.parametrize("flag", ["output=elsewhere", "input_shape=x:1", "two words", "log=a\0"])
+def test_a_flag_that_is_specc_s_own_or_none_is_refused(export, flag):
+    assert export("--no-build", "--atc-flag", flag)[0] == 2
 
 
 def test_cann_is_found_off_the_path_and_its_environment_is_set(cann, export, monkeypatch):

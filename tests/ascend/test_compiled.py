@@ -48,10 +48,10 @@ def test_compiling_for_a_chip_avoids_the_collectives_that_it_lacks(tmp_path):
 
 def test_check_runs_the_preflight(tmp_path, capsys):
     text = "g (float[N,8] x) => (float[N,8] y) { t = MatMul(x, w) [last] y = OP }"
-    for op, dim, status in (("Gelu(t)", ["--dim", "N=4"], 0), ("CumProd(t, one)", [], 1)):
+    for op, dim, status in (("CumProd(t, one)", ["--dim", "N=4"], 0), ("Gelu(t)", [], 1)):
         source = model(text.replace("OP", op), 26, w=normal(8, 8), one=np.array(1))
         onnx.save(source, tmp_path / "model.onnx")
         assert main(["check", str(tmp_path / "model.onnx"), "--dp", "2", "--soc", SOC, *dim]) == status
     errors = capsys.readouterr().err
-    assert 'node "last" (CumProd)' in errors
+    assert 'node "last" (CumProd) runs on the host' in errors
     assert "--dim N=SIZE" in errors

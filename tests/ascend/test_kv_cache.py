@@ -1,6 +1,7 @@
 """Operators that write into a cache give onnxruntime's results once decomposed."""
 
 import numpy as np
+import onnxruntime
 import pytest
 
 import specc
@@ -16,7 +17,8 @@ def grouped(length, past, total, attributes="", operands="q, k, v, pk, pv, last,
                   float[2,2,{past},16] pk, float[2,2,{past},16] pv, int32[2] last)
         => (float[?,?,?] y, {FOUR} keys, {FOUR} values) {{
         y, keys, values = com.microsoft.GroupQueryAttention<num_heads=4, kv_num_heads=2{attributes}>({operands}) }}"""
-    return model(text, total=np.array(total, np.int32), cos=normal(16, 8), sin=normal(16, 8, seed=1), sink=normal(4))
+    weights = {"cos": normal(16, 8), "sin": normal(16, 8, seed=1), "sink": normal(4), "places": np.array([[9], [2]])}
+    return model(text, total=np.array(total, np.int32), gq=normal(16), gk=normal(16, seed=1), **weights)
 
 
 def inputs_for(source, **given):
@@ -34,6 +36,9 @@ GROUPED = {
     "growing cache": (grouped(1, 5, 6, ", do_rotary=1", ROTARY), [5, 2]),
     "fixed cache": (grouped(1, 8, 6, ", do_rotary=1, rotary_interleaved=1", ROTARY), [3, 5]),
     "window and cap": (grouped(1, 8, 8, ", local_window_size=3, softcap=1.5, scale=0.4"), [7, 1]),
+    "smooth": (grouped(1, 5, 6, ", smooth_softmax=1"), [5, 3]),
+    "sinks": (grouped(3, 0, 3, ", do_rotary=1", ROTARY + ', "", "", sink'), [2, 2]),
+    "positions": (grouped(1, 5, 6, ", do_rotary=1", ROTARY + ", places"), [5, 5]),
     "packed": (grouped(1, 5, 6, ", do_rotary=1", ROTARY.replace("k, v", '"", ""', 1), heads=8), [5, 5]),
 }
 
@@ -44,21 +49,25 @@ def test_grouped_attention(tmp_path, name):
     assert_legal_and_equal(tmp_path, source, inputs_for(source, last=np.int32(last)), opset=11)
 
 
+def test_query_and_key_norms_come_before_the_rotation(tmp_path):
+    """onnxruntime has them only on GPUs, so the reference gets operands that are normalised already."""
+    source = grouped(1, 5, 6, ", do_rotary=1, qk_norm_epsilon=0.5", ROTARY + ', "", "", "", "", "", gq, gk')
+    inputs = inputs_for(source, last=np.int32([5, 5]))
+    with specc.Session(export(tmp_path, [source])) as session:
+        results = session.run(None, inputs)
+    for name, gain in (("q", normal(16)), ("k", normal(16, seed=1))):
+        heads = inputs[name].reshape(2, 1, -1, 16)
+        inputs[name] = (heads / np.sqrt((heads**2).mean(-1, keepdims=True) + 0.5) * gain).reshape(2, 1, -1)
+    reference = onnxruntime.InferenceSession(grouped(1, 5, 6, ", do_rotary=1", ROTARY).SerializeToString())
+    for result, expected in zip(results, reference.run(None, inputs), strict=True):
+        np.testing.assert_allclose(result, expected, atol=1e-4)
+
+
 def test_a_later_prompt_follows_the_cache(tmp_path):
     source = grouped(3, 4, 7, ", do_rotary=1, local_window_size=4", ROTARY)
     for info in source.graph.input:  # onnxruntime takes these one at a time
         info.type.tensor_type.shape.dim[0].dim_value = 1
     assert_legal_and_equal(tmp_path, source, inputs_for(source, last=np.int32([6])))
-
-
-@pytest.mark.parametrize(
-    "source",
-    [grouped(1, 5, 6, ", smooth_softmax=1"), grouped(1, 5, 6, operands=ROTARY + ', "", "", sink')],
-    ids=["smooth", "sink"],
-)
-def test_other_forms_of_grouped_attention_are_refused(tmp_path, source):
-    with pytest.raises(specc.SpeccError, match="cannot be decomposed"):
-        export(tmp_path, [source])
 
 
 @pytest.mark.parametrize(

@@ -66,6 +66,11 @@ CASES = {
     "conv defaults": (17, IMAGE + "{ y = Conv(x, w) }", {"w": normal(3, 2, 2, 3)}),
     "conv same": (17, IMAGE + '{ y = Conv<auto_pad="SAME_LOWER", strides=[2,2]>(x, w) }', {"w": normal(3, 2, 2, 3)}),
     "conv transpose": (17, IMAGE + "{ y = ConvTranspose(x, w) }", {"w": normal(2, 3, 2, 3)}),
+    "overhanging pool": (
+        17,
+        IMAGE + "{ y = MaxPool<kernel_shape=[4,4], strides=[3,3], pads=[1,0,0,0], ceil_mode=1>(x) }",
+        {},
+    ),
     "unused indices": (17, IMAGE + "{ y, i = MaxPool<kernel_shape=[2,2], storage_order=1>(x) }", {}),
     "nearest, doubled": (17, IMAGE + '{ y = Resize(x, "", s) }', {"s": floats(1, 1, 2, 2)}),
     "nearest, ceil": (17, IMAGE + '{ y = Resize<nearest_mode="ceil">(x, "", "", s) }', {"s": ints(1, 2, 7, 4)}),

@@ -1,6 +1,5 @@
 """Real models, from the folder in $SPECC_MODELS, compiled, exported, and run from their segments."""
 
-import runpy
 import shutil
 import warnings
 
@@ -9,13 +8,22 @@ import onnxruntime
 import pytest
 
 import specc
-from tests.ascend.helpers import SOC
+from tests.ascend.helpers import SOC, compiled
 from tests.ascend.rules_of_atc import violations
+from tests.published.files import FILES
 
 pytestmark = pytest.mark.opt_in
 
 TEXT = {"batch_size": 2, "sequence_length": 8}
-WINDOW = {"batch": 1, "seq": [16, 1], "past": [48, 63], "total": 64}
+SHAPES = {
+    "detector": {"x": [2, 3, 96, 160]},
+    "recogniser": {"x": [2, 3, 48, 160]},
+    "classifier": {"x": [2, 3, 48, 192]},
+    "magika": {"bytes": [2, 2048]},
+    "silero": {"input": [2, 576], "state": [2, 2, 128]},
+    "piper": {"input": [1, 20], "input_lengths": [1]},
+    "kokoro": {"input_ids": [1, 20]},
+}
 
 # "The capital of France is Paris. The capital of Italy is Rome. The capital of Germany is", as SmolLM2's tokens.
 PROMPT = [504, 3575, 282, 4649, 314, 7042, 30, 378, 3575, 282, 7158, 314, 7268, 30, 378, 3575, 282, 4521, 314]
@@ -72,9 +80,28 @@ def unsharded_tokens(source, count):
     return tokens[len(PROMPT) :]
 
 
-def test_llama_verifies_and_generates_the_unsharded_model_s_tokens(export, pytestconfig):
-    package, source = export("llama_dynamo", {"tp": 3}, WINDOW)
-    print(specc.verify(package, source))
-    generate = runpy.run_path(str(pytestconfig.rootpath / "examples/ascend_generate.py"))["generate"]
-    with specc.Session(package) as session:
-        assert list(generate(session, PROMPT, 20)) == unsharded_tokens(source, 20)
+def test_llama_takes_few_builds_and_generates_the_unsharded_model_s_tokens(tmp_path, exported_models):
+    source = exported_models / "llama_dynamo.onnx"
+    exported = compiled(tmp_path, source, {"tp": 3}, max_length=256)
+    size = sum(path.stat().st_size for path in exported.path.rglob("*") if path.is_file())
+    print(exported, size, specc.verify(exported.path, source))
+    assert exported.segments <= 32 and size <= 1.3 * source.with_suffix(".onnx.data").stat().st_size
+    with specc.Generator(exported.path) as generator:
+        assert generator.generate(PROMPT, max_new_tokens=20, ignore_eos=True).tokens == [unsharded_tokens(source, 20)]
+
+
+def test_llama_picks_the_same_tokens_in_the_310p_s_float16(tmp_path, exported_models):
+    source = exported_models / "llama_dynamo.onnx"
+    package, tokens = compiled(tmp_path, source, soc="Ascend310P3", max_length=64).path, unsharded_tokens(source, 20)
+    with specc.Generator(package, emulate_float16=True) as generator:
+        picked = generator.generate([PROMPT + tokens[:n] for n in range(20)], max_new_tokens=1, ignore_eos=True).tokens
+    assert sum([token] == own for token, own in zip(tokens, picked, strict=True)) >= 19
+
+
+@pytest.mark.filterwarnings("ignore::specc.SpeccWarning")
+@pytest.mark.parametrize("name", FILES)
+def test_a_published_file_exports_and_verifies(tmp_path, name):
+    lengths = {"input_shape": SHAPES[name]} if name in SHAPES else {"max_length": 256}
+    exported = compiled(tmp_path, source := FILES[name](), **lengths)
+    print(exported, specc.verify(exported.path, source))
+    assert exported.segments and exported.on_host == {"piper": 2, "kokoro": 1}.get(name, 0)

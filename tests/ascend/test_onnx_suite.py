@@ -12,7 +12,7 @@ import pytest
 from onnx import numpy_helper
 
 import specc
-from specc.runtime.ort import OrtModel, Settings
+from specc.runtime.backends.ort import OrtModel, Settings
 from tests.ascend.helpers import export
 from tests.ascend.rules_of_atc import violations
 
@@ -57,9 +57,9 @@ def test_no_operator_is_silently_changed(tmp_path, opset):
             assert [text for path in package.glob("segments/*.onnx") for text in violations(path)] == []
             if not re.search(INCOMPARABLE, name):
                 specc.verify(package, model, feeds)
-            outcomes["exported"] += 1
+            outcomes["with the host" if list(package.glob("host/*.onnx")) else "exported"] += 1
         except Exception as error:
             wrong[name] = str(error)[:300]
     print(outcomes, *wrong.items(), sep="\n")
     assert not wrong
-    assert outcomes["exported"] > outcomes["refused"]
+    assert outcomes["exported"] > outcomes["refused"] + outcomes["with the host"]

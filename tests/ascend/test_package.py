@@ -67,18 +67,6 @@ def test_a_split_dimension_must_divide(tmp_path):
         export(tmp_path, ["g (float[N] x) => (float[N] y) { y = Relu(x) }"] * 2, ports, dim={"x.0": 3})
 
 
-def test_emulated_float16_shows_the_accuracy_lost(tmp_path, capsys):
-    source = model(LINEAR, w=normal(8, 200))
-    package = export(tmp_path, [source], dim={"batch": 2, "seq": 3})
-    assert 1e-4 < specc.verify(package, source, emulate_float16=True).error < 2e-3
-
-    source = model("g (float[8] x) => (float[8] y) { big = Mul(x, k) y = Div(big, k) }", k=np.full(8, 6e4, np.float32))
-    package, x = export(tmp_path, [source]), {"x": np.arange(8, dtype=np.float32)}
-    assert specc.verify(package, source, x).error < 1e-6
-    with pytest.raises(specc.SpeccError, match="differs"):
-        specc.verify(package, source, x, emulate_float16=True)
-
-
 def first_step(manifest):
     return manifest["variants"][0]["schedules"][0]["steps"][0]
 
@@ -86,7 +74,7 @@ def first_step(manifest):
 @pytest.mark.parametrize(
     ("edit", "expected"),
     [
-        (lambda manifest: manifest.update(format=2), "upgrade specc"),
+        (lambda manifest: manifest.update(format=3), "upgrade specc"),
         (lambda manifest: manifest.update(variants=[]), "no variants"),
         (lambda manifest: manifest["segments"][0].update(name="../../bundle/rank0"), "not a segment's name"),
         (lambda manifest: manifest["segments"][0]["inputs"][0].update(dtype="real"), "unknown type"),

@@ -1,28 +1,12 @@
 import warnings
 
-import numpy as np
 import pytest
 
 import specc
-from specc.ascend.preflight import preflight
+from specc.ascend.legalise.preflight import preflight
 from specc.errors import SpeccWarning
 from tests.ascend.helpers import SOC, export, model, normal
 from tests.runtime.bundles import write_bundle
-
-MANY_PROBLEMS = """g (float[1,2,4,4] x, float[1,6,4] boxes, float[1,1,6] scores, int64[1] n)
-    => (float[?,?] q, int64[?,?] z, int64[?,?,?,?] i, int64[?,?] kept, float[?,?,?,?] r, float[?,?,?,?] c, float[?] k) {
-    ["layer.0.quantise"] a = QuantizeLinear(x, scale)
-    ["layer.1.quantise"] b = QuantizeLinear(x, scale)
-    both = Max(a, b)
-    q = Cast<to=1>(both)
-    [find] found = NonZero(x)
-    [after] z = Neg(found)
-    [pool] p, i = MaxPool<kernel_shape=[2,2]>(x)
-    [nms] kept = NonMaxSuppression(boxes, scores)
-    [shrink] r = Resize<mode="linear", antialias=1>(x, "", half)
-    [product] c = CumProd(x, one)
-    [count] k = ConstantOfShape(n) }"""
-WEIGHTS = {"scale": np.array(0.1, np.float32), "half": np.array([1, 1, 0.5, 0.5], np.float32), "one": np.array(1)}
 
 
 def problems(folder, graphs, soc=SOC, **dims):
@@ -31,40 +15,35 @@ def problems(folder, graphs, soc=SOC, **dims):
     return list(map(str, caught.value.faults))
 
 
-def test_every_problem_is_told_at_once_and_by_its_cause(tmp_path):
-    found = problems(tmp_path, [model(MANY_PROBLEMS, 26, **WEIGHTS)])
-    expected = {
-        "layer.0.quantise": 'and 1 more: "layer.1.quantise"',
-        "find": "known only at run time",
-        "pool": "Indices",
-        "nms": "known only at run time",
-        "shrink": "antialias",
-        "product": "no parser",
-        "count": "known only at run time",
-    }
-    assert [text.split('"')[1] for text in found] == list(expected)
-    assert [part for part, text in zip(expected.values(), found, strict=True) if part not in text] == []
-
-
 def test_a_refused_export_writes_nothing(tmp_path):
     with pytest.raises(specc.SpeccError):
-        export(tmp_path, [model(MANY_PROBLEMS, 26, **WEIGHTS)])
+        export(tmp_path, ranks(2, SUM, "double"))
     assert [path.name for path in tmp_path.iterdir()] == ["bundle"]
 
 
-def test_unbound_dimensions_are_named_beside_the_other_problems(tmp_path):
-    text = "g (float[batch,seq] x) => (float[?,?] y) { s = Shape(x) e = Expand(x, s) [p] y = CumProd(e, one) }"
-    found = problems(tmp_path, [model(text, 26, **WEIGHTS)], bacth=2)
-    assert len(found) == 4
-    for part in ('nearest: "batch"', "add --dim batch=SIZE", "add --dim seq=SIZE", 'node "p" (CumProd)'):
+def test_unbound_dimensions_are_all_named(tmp_path):
+    found = problems(tmp_path, [model("g (float[batch,seq] x) => (float[?,?] y) { y = Relu(x) }")], bacth=2)
+    assert len(found) == 3
+    for part in ('nearest: "batch"', "add --dim batch=SIZE", "add --dim seq=SIZE"):
         assert any(part in text for text in found)
 
 
-@pytest.mark.filterwarnings("ignore:.*no AI Core kernel")
-def test_an_operator_of_another_opset_suggests_it(tmp_path):
-    source = model("g (int32[4] x) => (int32[4] y) { y = BitwiseNot(x) }", 18)
-    assert "try --opset 18" in problems(tmp_path, [source])[0]
-    assert specc.verify(export(tmp_path, [source], opset=18), source).error == 0
+def test_a_collective_needs_a_static_shape(tmp_path):
+    text = """g (float[8] x) => (int64[?,?] y) { t = NonZero(x)
+        y = ai.specc.AllReduce<group=[0,1], reduction="sum">(t) }"""
+    assert 'AllReduce of "t" has a shape that is known only at run time' in problems(tmp_path, [text] * 2)[0]
+
+
+def test_several_310ps_need_duo_cards(tmp_path):
+    with pytest.warns(SpeccWarning, match="Duo"):
+        preflight(write_bundle(tmp_path / "bundle", ranks(2, SUM)), "Ascend310P3")
+
+
+def test_more_models_than_streams_are_refused(tmp_path):
+    with pytest.raises(specc.SpeccError, match="961 models, and its NPU has streams for 960"):
+        export(
+            tmp_path, ["g (float[N] x) => (float[N] y) { y = Relu(x) }"], soc="Ascend310P3", dim={"N": range(1, 962)}
+        )
 
 
 def ranks(count, node, kind="float"):
@@ -80,11 +59,11 @@ SWAP, SUM = "AllToAll<group={}, split_axis=0, concat_axis=1>", 'AllReduce<group=
     [
         ("Ascend310P3", ranks(8, SWAP), "compile with --soc Ascend310P3"),
         ("Ascend910A", ranks(8, SWAP), "compile with --soc Ascend910A"),
-        ("Ascend310B4", ranks(2, SUM), "can have 1 at most"),
+        ("Ascend310B4", ranks(2, SUM), "1 at most"),
         ("Ascend310P3", ranks(2, SUM, "int64"), "int64, which HCCL cannot reduce"),
         (SOC, ranks(2, SUM, "double"), "float64, which HCCL cannot reduce"),
         ("Ascend310P3", ranks(2, SUM, "bfloat16"), "bfloat16"),
-        (SOC, ranks(2, SUM, "string"), '"x" is object'),
+        (SOC, ranks(2, SUM, "string"), "uses strings"),
     ],
 )
 def test_a_chip_s_limits_are_known(tmp_path, soc, graphs, expected):

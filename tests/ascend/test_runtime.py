@@ -2,38 +2,31 @@
 
 import gc
 import json
+import platform
 import shutil
+import struct
 import subprocess
 import sys
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import byref, c_void_p
+from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
 
 import specc
-from specc.ascend import libraries as bindings
-from specc.ascend.device import Device
+from specc.ascend.device import libraries as bindings
+from specc.ascend.device.memory import Device
 from specc.cli import main
-from tests.ascend.helpers import SOC, build_quickly, compile_libraries, export, model, normal
+from tests.ascend.helpers import SOC, assert_released, build_quickly, calls, compile_libraries, export, model, normal
 from tests.runtime.bundles import collectives_bundle, collectives_expected, numbers, split, write_bundle
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*no AI Core kernel")
 
 W1, W2 = normal(8, 200), normal(200, 8)
 MLP = "g (float[N,8] x) => (float[N,8] y) { h = MatMul(x, w1) a = Tanh(h) y = MatMul(a, w2) }"
-
-
-def calls(npus, device=0):
-    return (npus / f"calls.{device}").read_text().splitlines()
-
-
-def assert_released(npus, devices):
-    for device in range(devices):
-        assert calls(npus, device)[-1] == "released"
-        assert not [line for line in calls(npus, device) if "REFUSED" in line]
 
 
 @pytest.fixture
@@ -126,7 +119,7 @@ def test_carried_state_stays_on_the_device(npus, tmp_path):
         session.run([], feeds | {"past": x})
         before = calls(npus).count("aclrtMemcpy")
         session.run([], feeds)
-        assert calls(npus).count("aclrtMemcpy") - before == 2  # x and the constant
+        assert calls(npus).count("aclrtMemcpy") - before == 1  # x
         np.testing.assert_array_equal(session.run(["c"], feeds)[0], -normal(2))
         np.testing.assert_array_equal(session.fetch("now"), 4 * x)
 
@@ -134,9 +127,13 @@ def test_carried_state_stays_on_the_device(npus, tmp_path):
 @pytest.mark.parametrize(
     "failure",
     [
-        *(f"{name} 1" for name in ("aclrtGetCurrentContext", "aclmdlQuerySize", "aclmdlCreateDesc", "aclmdlExecute")),
-        *(f"{name} 2" for name in ("aclmdlLoadFromFileWithMem", "aclmdlGetDesc", "aclrtMemcpy", "aclmdlCreateDataset")),
-        *("aclrtMalloc 3", "aclCreateDataBuffer 2", "aclmdlAddDatasetBuffer 2"),
+        *(
+            f"{name} 1"
+            for name in ("aclrtGetCurrentContext", "aclmdlQuerySize", "aclmdlCreateDesc", "aclrtCreateStream")
+        ),
+        *(f"{name} 1" for name in ("aclmdlExecuteAsync", "aclrtSynchronizeStreamWithTimeout", "aclUpdateDataBuffer")),
+        *(f"{name} 2" for name in ("aclmdlLoadWithConfig", "aclmdlGetDesc", "aclrtMemcpy", "aclmdlCreateDataset")),
+        *("aclrtMalloc 3", "aclCreateDataBuffer 2", "aclmdlAddDatasetBuffer 2", "aclmdlSetExternalWeightAddress 3"),
     ],
 )
 def test_any_failure_is_reported_and_everything_is_released(npus, mlp, monkeypatch, failure):
@@ -188,6 +185,76 @@ def test_the_stand_ins_refuse_mistakes(npus):
     device.close()
     with pytest.raises(specc.OutsideError, match="requires a device"):
         acl.aclrtMalloc(byref(address), 8, bindings.HUGE_PAGES_FIRST)
+
+
+def test_the_stand_ins_run_queued_work_late(npus):
+    device, ones = Device(0), np.ones(4, np.float32)
+    source, target, early = device.upload(ones), device.upload(0 * ones), np.empty(4, np.float32)
+    device.queue(device.acl.aclrtMemcpyAsync, target.address, 16, source.address, 16, bindings.DEVICE_TO_DEVICE)
+    device.acl.aclrtMemcpy(early.ctypes.data, 16, target.address, 16, bindings.DEVICE_TO_HOST)
+    del source
+    assert device.download(device.upload(7 * ones)).tolist() == [7] * 4  # it takes the memory that the copy reads
+    assert (early.tolist(), device.download(target).tolist()) == ([0] * 4, [1] * 4)
+    device.close()
+
+
+def test_a_wait_for_a_rank_that_never_comes_ends(npus, monkeypatch):
+    monkeypatch.setenv("SPECC_NPU_TIMEOUT", "0.05")
+    device, hccl, comm, root_info = Device(0), bindings.hccl(), c_void_p(), np.zeros(bindings.ROOT_INFO_BYTES, np.uint8)
+    hccl.HcclGetRootInfo(root_info.ctypes.data)
+    group = root_info.tobytes().partition(b"\0")[0].decode()
+    (npus / f"{group}.1.0.0").write_bytes(
+        struct.pack("32siiQ", b"HcclCommInitRootInfo", 0, 2, 0)
+    )  # the other's greeting
+    hccl.HcclCommInitRootInfo(2, root_info.ctypes.data, 0, byref(comm))
+    device.held.callback(hccl.HcclCommDestroy, comm)
+    device.queue(hccl.HcclRecv, device.empty("int8", (4,)).address, 4, 0, 1, comm)
+    with pytest.raises(specc.OutsideError, match=r"(?s)did not finish in 0\.05 s.*SPECC_NPU_TIMEOUT"):
+        device.wait()
+    device.close()
+    assert (calls(npus)[-1], "aclrtDestroyStreamForce" in calls(npus)) == ("released", True)
+
+
+@pytest.mark.parametrize("seconds", ["soon", "0", "nan", "1e9"])
+def test_a_wrong_timeout_is_refused(npus, monkeypatch, seconds):
+    monkeypatch.setenv("SPECC_NPU_TIMEOUT", seconds)
+    with pytest.raises(specc.UsageError, match="SPECC_NPU_TIMEOUT"):
+        Device(0)
+
+
+def test_variants_hold_their_weights_and_a_workspace_once(npus, mlp):
+    with specc.Session(mlp, backend="ascend"):
+        made = [calls(npus).count(name) for name in ("aclmdlSetExternalWeightAddress", "aclrtMemcpy", "aclrtMalloc")]
+    assert made == [4, 2, 3]
+
+
+def test_an_older_cann_loads_the_weights_for_each_variant(npus, mlp, monkeypatch):
+    monkeypatch.setattr(bindings.Library, "has", lambda _, name: "ExternalWeight" not in name)
+    with pytest.warns(specc.SpeccWarning, match="cannot share"), specc.Session(mlp, backend="ascend") as session:
+        np.testing.assert_allclose(session.run(None, {"x": (x := normal(4, 8))})[0], np.tanh(x @ W1) @ W2, atol=1e-4)
+
+
+def test_a_model_for_another_host_is_refused(npus, tmp_path):
+    other = {"x86_64": "aarch64"}.get(platform.machine(), "x86_64")
+    package = export(tmp_path, [model(MLP, w1=W1, w2=W2)], dim={"N": 1}, host_cpu=other, build=True)
+    with pytest.raises(specc.OutsideError, match=f"(?s)for an {other} host.*--host-cpu {platform.machine()}"):
+        specc.Session(package, backend="ascend")
+
+
+def test_a_package_of_format_1_still_builds_and_runs(npus, tmp_path):
+    package, x = shutil.copytree(Path(__file__).parent / "format1", tmp_path / "package"), numbers(2, 4)
+    subprocess.run(["sh", package / "build.sh"], check=True, capture_output=True)
+    np.savez(tmp_path / "x.npz", x=x)
+    files = ["--inputs", str(tmp_path / "x.npz"), "-o", str(tmp_path / "y.npz")]
+    assert main(["run", str(package), "--backend", "ascend", *files]) == 0
+    np.testing.assert_array_equal(np.load(tmp_path / "y.npz")["y"], x @ (np.arange(2400).reshape(4, 600) % 7))
+
+
+def test_the_libraries_are_found_under_their_new_names(cann, libraries, monkeypatch):
+    (cann / "lib64").mkdir()
+    (cann / "lib64/libacl_rt.so").symlink_to(libraries / "libascendcl.so")
+    said = subprocess.run([sys.executable, "-m", "specc", "doctor"], capture_output=True, text=True).stdout
+    assert f"libacl_rt.so\nNPUs  found: 8 x {SOC}" in said
 
 
 def test_a_function_that_cann_lacks_is_named(npus):

@@ -1,7 +1,7 @@
 import pytest
 
-from specc.ascend.socs import collectives_of, family_of
-from specc.errors import SpeccWarning, UsageError
+from specc.ascend.chips.socs import collectives_of, family_of
+from specc.errors import SpeccError, SpeccWarning, UsageError
 
 RINGS = {"AllReduce", "AllGather", "ReduceScatter"}
 ALL_TO_ALL = {"AllToAll", "AllToAllV"}
@@ -17,12 +17,20 @@ EVERYTHING = RINGS | ALL_TO_ALL | {"Send", "Recv"}
         ("Ascend910B", 8, EVERYTHING - ALL_TO_ALL),
         ("Ascend310P3", 4, RINGS | ALL_TO_ALL),
         ("Ascend310P3", 8, RINGS),
-        ("Ascend310P3", 64, set()),
-        ("Ascend310B4", 2, set()),
+        ("Ascend310B4", 1, set()),
     ],
 )
 def test_collectives_depend_on_the_chip_and_the_size_of_the_job(soc, devices, expected):
     assert collectives_of(soc, devices) == expected
+
+
+@pytest.mark.parametrize(
+    ("soc", "devices", "expected"),
+    [("Ascend310P3", 64, "32 at most"), ("Ascend310B4", 2, "1 at most"), ("Ascend910A", 3, "1, 2, 4 or 8")],
+)
+def test_a_job_of_a_size_that_the_chip_lacks_is_refused(soc, devices, expected):
+    with pytest.raises(SpeccError, match=expected):
+        collectives_of(soc, devices)
 
 
 def test_a_bare_910b_is_of_the_first_generation():

@@ -7,10 +7,9 @@ import numpy as np
 import onnx
 import pytest
 
-from specc.autodiff.reverse import differentiate
 from specc.autodiff.site import RULES
-from specc.model.load import load_graph
-from tests.autodiff.helpers import parse, runner
+from specc.passes.load import load_graph
+from tests.autodiff.helpers import differentiate, parse, runner
 
 STEP = 0.01
 LENGTHS = {"N": 3, "S": 4, "M": 3, "One": 1}
@@ -44,6 +43,9 @@ CASES = [
     *(("x[N,4]", f"{HALF} y = {op}(z)") for op in ("Acos", "Asin", "Tan")),
     *(("x[N,4]", f"{POSITIVE} y = {op}(z)") for op in ("Log", "Reciprocal", "Sqrt")),
     ("x[N,30]", "y = HardSwish(x)"),
+    ("x[N,4]", "y = Celu(x)"),  # these have no rule, and are decomposed
+    ("x[N,4] w[4]", "y = com.microsoft.BiasGelu(x, w)"),
+    ("x[N,2,4] v[N,2,4] w[4]", "y = com.microsoft.SkipSimplifiedLayerNormalization(x, v, w)"),
     ("x[N,30]", "y = HardSigmoid<alpha = 0.5, beta = 0.25>(x)"),
     ("x[N,4]", "y = Swish<alpha = 1.5>(x)", 24),
     ("x[N,12]", 'y = Gelu<approximate = "tanh">(x)'),
@@ -237,10 +239,15 @@ def _carries_floats(node):
     return node.output().type_name.startswith("float")
 
 
+def _standard_rules():
+    """The others are per-rank code's, which tests/trace checks."""
+    return set(filter(onnx.defs.has, RULES))
+
+
 def test_every_rule_has_a_case():
-    assert set(RULES) <= {op for case in CASES for op in re.findall(r"= (\w+)", case[1])}
+    assert _standard_rules() <= {op for case in CASES for op in re.findall(r"= (\w+)", case[1])}
 
 
 def test_the_manual_lists_every_rule():
     manual = (Path(__file__).parents[2] / "docs" / "training.md").read_text()
-    assert set(RULES) <= set(re.findall(r"\w+", manual))
+    assert _standard_rules() <= set(re.findall(r"\w+", manual))

@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 
 from specc import SpeccError
-from specc.autodiff.reverse import differentiate
-from tests.autodiff.helpers import parse, runner
+from tests.autodiff.helpers import differentiate, parse, runner
 
 X = np.array([[1, -2], [3, 0.5]], np.float32)
 
@@ -67,7 +66,7 @@ def test_what_the_inputs_do_not_vary_needs_no_rule():
         ("[volume] y = Det(x)", r'node "volume" \(Det\) has no gradient\n  specc cannot differentiate Det'),
         ("[limit] y = Clip(one, top) top = ReduceMax<keepdims = 0>(x)", 'node "limit".*\n.*by its operand "top"'),
         ("q = QuantizeLinear(x, one) [back] y = DequantizeLinear(q, one)", 'node "back"'),
-        ("s = SplitToSequence(x) [join] y = ConcatFromSequence<axis = 0>(s)", 'node "join"'),
+        ("s = SplitToSequence<axis = 1>(x) [join] y = ConcatFromSequence<axis = 0>(s)", 'node "join"'),
         ("[pool] y = MaxPool<kernel_shape = [2]>(x)", 'node "pool".*\n.*bind it with --dim'),
     ],
 )
@@ -80,5 +79,3 @@ def test_only_floating_point_inputs_of_the_model_have_gradients():
     model = parse("g (int64[2] count) => (float[2] y) { y = Cast<to = 1>(count) }")
     with pytest.raises(SpeccError, match=r"count \[2\] is int64"):
         differentiate(model, ["count"])
-    with pytest.raises(SpeccError, match='no input or initializer "cuont"\n  nearest: "count"'):
-        differentiate(model, ["cuont"])

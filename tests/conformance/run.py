@@ -17,10 +17,10 @@ import onnxruntime
 from onnx import numpy_helper
 
 import specc
-from specc.model.fold import is_small
-from specc.model.load import load_graph
-from specc.rules import RULES, rule_of
+from specc.ir.graph import is_small
+from specc.passes.load import load_graph
 from specc.rules.equation import is_movable
+from specc.rules.registry import RULES, rule_of
 
 RANKS = (2, 3)
 

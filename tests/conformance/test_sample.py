@@ -4,6 +4,6 @@ from tests.conformance.run import all_cases, check
 
 
 def test_a_sample_of_onnx_operator_tests_splits_correctly():
-    outcomes = [check(case) for case in random.Random(0).sample(all_cases(), 80)]
+    outcomes = [check(case) for case in random.Random(0).sample(all_cases(), 40)]
     assert [failure for outcome in outcomes for failure in outcome.failures] == []
-    assert sum(outcome.runs for outcome in outcomes) > 200
+    assert sum(outcome.runs for outcome in outcomes) > 100

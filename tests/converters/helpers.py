@@ -1,9 +1,9 @@
 from pathlib import Path
 
 from specc.api.gather import gather_specs
-from specc.model.source import open_model
+from specc.ir.source.model import open_model
 from specc.spec.merge import merge
-from specc.spec.write import to_shorthand
+from specc.spec.text.write import to_shorthand
 from tests.spec.helpers import model_from, random_weight
 
 SAMPLES = Path(__file__).parent / "mindspore"

@@ -12,7 +12,7 @@ from specc.api.planning import make_plan
 from specc.cli import main
 from specc.converters import model_file
 from specc.errors import OutsideError, SpeccError, UsageError
-from specc.plan.actions import Compute
+from specc.plan.schedule.actions import Compute
 from tests.converters.helpers import SAMPLES, mlp, with_weights
 from tests.spec.helpers import layered_model
 

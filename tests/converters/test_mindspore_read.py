@@ -6,7 +6,7 @@ from specc.converters import mindspore_file
 from specc.converters.losses import Losses
 from specc.errors import SpeccError, SpeccWarning
 from specc.schemas import mindspore_pb2 as ms
-from specc.spec.document import parse
+from specc.spec.text.document import parse
 from tests.converters.helpers import SAMPLES, gathered, mlp, with_weights
 
 pytestmark = pytest.mark.filterwarnings("error::specc.errors.SpeccWarning")

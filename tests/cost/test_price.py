@@ -7,11 +7,11 @@ import pytest
 
 from specc.api.planning import make_plan
 from specc.cost.hardware import Hardware, Link, Work
-from specc.cost.work import Meter
+from specc.cost.work import WorkCounter
 from specc.plan.candidates import candidates
-from specc.plan.price import price
-from tests.search.helpers import profile
+from specc.plan.cost import price
 from tests.sharding import model
+from tests.strategy.helpers import profile
 
 ROUND = Hardware("round", "", 2**30, 2, 1, 2, 1 / 4, 1, 1000, 10_000, Link(100, 1), Link(500, 1 / 8))
 TWO_LAYERS = model(
@@ -80,8 +80,8 @@ def test_a_gathered_weight_is_stored_in_pieces_and_live_whole():
 )
 def test_the_work_of_a_node(text, weights, work):
     plan = make_plan(model(f"g {text}", opset=23, **weights), devices=1)
-    ((node, rule),) = plan.splits.rules.items()
-    assert Meter().work(node, rule, rule.unsplit) == work
+    ((node, rule),) = plan.shardings.rules.items()
+    assert WorkCounter().work(node, rule, rule.unsplit) == work
 
 
 def test_candidates_come_from_the_rule_and_include_broadcasts():
@@ -99,7 +99,7 @@ def test_stages_are_balanced_by_the_hardware(tmp_path):
     """Where starting a kernel is what takes time, the many small nodes make a stage of their own."""
     small = " ".join(f"s{index + 1} = Tanh(s{index})" for index in range(12))
     lines = " ".join(f"p{index + 1} = MatMul(p{index}, k)" for index in range(4))
-    source = model(f"g (float[8,8] p0, float[8,8] k) => (float[8,8] s12) {{ {lines} s0 = Neg(p4) {small} }}")
+    source = model(f"g (float[8,8] k, float[8,8] p0) => (float[8,8] s12) {{ {lines} s0 = Neg(p4) {small} }}")
 
     def first_stage(**changes):
         plan = make_plan(source, pp=2, hardware=profile(tmp_path, dataclasses.replace(ROUND, **changes)))

@@ -4,11 +4,11 @@ import json
 import pytest
 
 import specc
-from specc.api.calibrate import _compute_figures, _groups, _link
+from specc.api.calibrate import _compute_figures, _groups, link_of
 from specc.cli import main
 from specc.cost.hardware import Work
 from specc.cost.profiles import BUILT_IN, DEFAULT, hardware_named, profile_data, profile_text
-from tests.search.helpers import SLOW, mlp
+from tests.strategy.helpers import SLOW, mlp
 
 
 @pytest.mark.parametrize("hardware", BUILT_IN.values(), ids=BUILT_IN)
@@ -60,7 +60,7 @@ def test_calibration_recovers_the_figures_that_made_its_times():
     assert figures == pytest.approx({name: getattr(known, name) for name in figures})
     link = known.inside_host
     small, large = (known.transfer_seconds("AllReduce", 4, n, link) - known.segment_seconds for n in (0, 6 * elements))
-    assert _link(small, large, 4) == pytest.approx(link)
+    assert link_of(small, large, 4) == pytest.approx(link)
 
 
 def test_links_are_measured_inside_and_between_hosts():

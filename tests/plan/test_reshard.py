@@ -5,12 +5,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from specc.ir.collectives import EVERY_COLLECTIVE
+from specc.ir.graph import Value
 from specc.layout.cut import held_indices
-from specc.model.graph import Value
-from specc.plan.reshard import Resharder
-from specc.plan.steps import COLLECTIVES
-from specc.spec.match_layouts import mesh_of, read_layout
-from specc.spec.read import read_spec
+from specc.plan.reshard.planner import Resharder
+from specc.spec.match.layouts import mesh_of, read_layout
+from specc.spec.text.read import read_spec
 from tests.random_graphs import LENGTHS, MESHES, layouts
 from tests.sharding import feeds_for, model, split
 
@@ -40,7 +40,7 @@ def test_every_change_of_layout_is_at_the_floor(change):
 @given(changes(st.sampled_from([24, 48])))
 def test_chains_use_only_what_the_target_has(change):
     shape, source, target, devices = change
-    route = Resharder(devices, COLLECTIVES - {"AllToAllV"}).route(shape, source, target)
+    route = Resharder(devices, EVERY_COLLECTIVE - {"AllToAllV"}).route(shape, source, target)
     assert {step.op for step in route} <= {"Slice", "AllGather", "AllToAll"}
     assert [source, *(step.target for step in route)] == [*(step.source for step in route), target]
 
@@ -49,7 +49,7 @@ def test_no_shard_of_a_chain_is_larger_than_its_ends():
     spec = read_spec({"mesh": {"a": 4, "b": 6}, "tensors": {"x": ["a", "b"], "y": ["b", "a"]}})
     shape = (48, 48)
     source, target = (read_layout(t.layout, Value("x", 1, shape), mesh_of(spec)).layout for t in spec.tensors)
-    route = Resharder(24, COLLECTIVES - {"AllToAllV"}).route(shape, source, target)
+    route = Resharder(24, EVERY_COLLECTIVE - {"AllToAllV"}).route(shape, source, target)
     assert {math.prod(step.target.local_shape(shape)) for step in route} == {96}
 
 
@@ -58,7 +58,7 @@ def test_no_shard_of_a_chain_is_larger_than_its_ends():
     [(["a", "b"], ["b", "a"], {"AllToAll": 3}), ([["a", "b"], None], [None, None], {"AllGather": 1})],
 )
 def test_chains_give_the_right_numbers(monkeypatch, x, y, collectives):
-    monkeypatch.setattr("specc.api.planning.COLLECTIVES", COLLECTIVES - {"AllToAllV"})
+    monkeypatch.setattr("specc.api.planning.EVERY_COLLECTIVE", EVERY_COLLECTIVE - {"AllToAllV"})
     rows = 12 if "AllToAll" in collectives else 5
     source = model(f"g (float[{rows},12] x) => (float[{rows},12] y) {{ y = Neg(x) }}")
     assert split(source, MESH, x=x, y=y).collectives == collectives

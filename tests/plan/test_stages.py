@@ -64,7 +64,7 @@ def test_impossible_stages_are_refused(spec, message):
 
 
 def test_more_stages_than_work():
-    with pytest.raises(specc.SpeccError, match="too little work for 5 stages"):
+    with pytest.raises(specc.SpeccError, match="too little work, so it cannot have 5 stages"):
         specc.check(model(CHAIN, w=(4, 4)), pp=5)
 
 

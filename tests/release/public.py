@@ -16,7 +16,8 @@ from specc.api.session import Argument
 from specc.api.verify import Verification
 from specc.cli import build_parser
 from specc.cli.about import commands_of
-from specc.report.plan import Collective, NodePlan, PlanReport, Prediction
+from specc.generate.transcript import Generation, Token
+from specc.report.plan import CollectiveRow, NodePlan, PlanReport, Prediction
 from specc.trace.ops import Operator
 
 PINNED = Path(__file__).with_name("public.txt")
@@ -34,13 +35,15 @@ def surface():
     returned = {
         "check(...)": PlanReport,
         "check(...).nodes[name]": NodePlan,
-        "check(...).collectives[index]": Collective,
+        "check(...).collectives[index]": CollectiveRow,
         "check(...).predicted": Prediction,
         "compile(...)": Compiled,
         "verify(...)": Verification,
         "explain(...)": Explanation,
         "export(...)": Exported,
         "Session.get_inputs()[index]": Argument,
+        "Generator.generate(...)": Generation,
+        "next(Generator.stream(...))": Token,
         "jit(...)": type(compiled),
         "jit(...).cache_info()": type(compiled.cache_info()),
         "ops.NAME": Operator,

@@ -5,6 +5,7 @@ import json
 import os
 import select
 import subprocess
+import time
 
 _FLAGS = (
     "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking"
@@ -52,12 +53,22 @@ class Browser:
     def seen(self, method):
         return [event["params"] for event in self.events if event.get("method") == method]
 
-    def open(self, path, width=1280, height=800):
+    def open(self, path, width=1280, height=800, address=""):
+        self.call("Page.navigate", url="about:blank")  # or a new address would not load the page again
+        self.evaluate("0")
         self.call("Emulation.setDeviceMetricsOverride", width=width, height=height, deviceScaleFactor=1, mobile=False)
         self.events.clear()
-        self.call("Page.navigate", url=path.as_uri())
-        while not self.seen("Page.loadEventFired"):
-            self.receive()
+        self.call("Page.navigate", url=path.as_uri() + address)
+        self.wait('location.protocol === "file:" && document.readyState === "complete"')
+
+    def wait(self, condition):
+        end = time.monotonic() + _PATIENCE
+        while not self.evaluate(condition):
+            assert time.monotonic() < end, condition
+
+    def press(self, key):
+        for kind in ("rawKeyDown", "keyUp"):
+            self.call("Input.dispatchKeyEvent", type=kind, key=key, windowsVirtualKeyCode=9 * (key == "Tab"))
 
     def complaints(self):
         """Exceptions, dialogs, and what the security policy blocked."""

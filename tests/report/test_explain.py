@@ -175,7 +175,7 @@ def test_a_training_step_shows_each_parameters_mirror_group(tmp_path, capsys):
     assert "mirror group AllReduce over dp" in explained(capsys, tmp_path / "step", "--tensor", "v1")
 
 
-@given(annotated_graphs())
+@given(annotated_graphs(branches=False))
 @settings(max_examples=60)
 def test_any_plan_is_explained(tmp_path_factory, drawn):
     source, _, spec = drawn
@@ -277,10 +277,15 @@ def test_a_name_that_several_nodes_have_is_refused(tmp_path):
         explain(tmp_path, source, {"devices": 2}, node="m")
 
 
-def test_an_ascend_package_points_to_its_bundle(tmp_path):
-    (tmp_path / "manifest.json").write_text('{"format": 1, "variants": []}')
+def test_an_ascend_package_tells_its_builds_and_points_to_its_bundle(tmp_path):
+    compiled = specc.compile(mlp(), tmp_path / "bundle", tp=2)
+    made = specc.export(compiled, tmp_path / "package", soc="Ascend910B3", dim={"batch": [1, 4]}, build=False)
+    data = (report := specc.explain(made.path)).as_dict()
+    assert (len(data["builds"]), data["unbuilt"], data["memory_bytes"]) == (made.segments, made.segments, made.memory)
+    assert data["variants"][1] == {"dims": {"batch": 4}, "launches": made.launches, "collectives": 3}
+    assert f"at most {made.launches} a call" in str(report)
     with pytest.raises(specc.SpeccError, match="Ascend package"):
-        specc.explain(tmp_path)
+        specc.explain(made.path, node="up0")
 
 
 def test_the_page_replaces_nothing_but_a_page(bundle, tmp_path):

@@ -1,39 +1,13 @@
 import re
-import shutil
 
 import numpy as np
 import pytest
 
 import specc
-from specc.bundle.restore import read_plan
+from specc.bundle.record.read import read_plan
 from specc.layout.cut import held_indices
-from tests.report.browser import Browser
 from tests.report.helpers import HOSTILE, hostile, mlp
 from tests.sharding import model
-
-
-@pytest.fixture(scope="module")
-def browser(tmp_path_factory):
-    if not (program := shutil.which("chromium") or shutil.which("chromium-browser")):
-        pytest.skip("there is no chromium on PATH")
-    started = Browser(program, tmp_path_factory.mktemp("profile"))
-    yield started
-    started.close()
-
-
-@pytest.fixture
-def show(browser, tmp_path):
-    def compile_and_open(source, **options):
-        compiled = specc.compile(source, tmp_path / "bundle", **options)
-        data = specc.explain(compiled, html=tmp_path / "plan.html").as_dict()
-        browser.open(tmp_path / "plan.html")
-        return data
-
-    yield compile_and_open
-    assert browser.complaints() == []
-    assert [sent["request"]["url"] for sent in browser.seen("Network.requestWillBeSent")] == [
-        (tmp_path / "plan.html").as_uri()
-    ]
 
 
 def test_like_layers_share_a_section_with_their_collectives_marked(browser, show):
@@ -59,7 +33,7 @@ def test_search_finds_nodes_by_their_tensors_and_layouts(browser, show):
     browser.search("RELU layer.1")
     assert browser.each(".row", "title") == ["/layer.1/act/Relu"]
     browser.search("partial")
-    assert browser.each(".row", "title") == [f"/layer.{n}/down/MatMul" for n in range(3)]
+    assert browser.each(".row", "title") == [*(f"/layer.{n}/down/MatMul" for n in range(3)), "down0", "down1", "down2"]
     browser.search("w2")
     browser.click(".row")
     assert browser.each(".block") == ["ranks 0, 2", "ranks 1, 3"]
@@ -75,10 +49,9 @@ def test_links_lead_back_to_the_annotation(browser, show):
     show(mlp(), dp=2)
     browser.search("layer.1/act")
     browser.click(".row")
-    for _ in range(20):
-        if not browser.each("#detail .link"):
-            break
-        browser.click("#detail .link")
+    way = browser.each("#detail .facts:first-of-type .way button")
+    assert way[0] == "up1" and "/layer.0/Add" in way and way[-1] == "x0"
+    browser.click("#detail .way button", "x0")
     assert browser.each("#detail h2") == ["input x0"]
 
 
@@ -104,6 +77,7 @@ def test_every_element_is_drawn_in_the_block_of_the_ranks_that_hold_it(browser, 
 
     rows, columns = int(np.prod(shape[:-1])), shape[-1]
     drawn = browser.evaluate(f"""{{
+        document.querySelector(".blocks").scrollIntoView({{block: "center"}});
         const box = document.querySelector(".blocks").getBoundingClientRect();
         const at = (index, count, length) => ((index + 0.4) / count) * length;
         range({rows}).flatMap((row) => range({columns}).map((column) => document.elementFromPoint(
@@ -148,7 +122,7 @@ def test_names_stay_text(browser, show):
 def test_a_model_with_no_nodes_and_a_wide_mesh(browser, show):
     show(model("g (float[512,4] x) => (float[512,4] x) {}"), dp=256)
     assert len(browser.each(".block")) == 256
-    assert browser.each("#memory > span")[0] == "ranks 0-255"
+    assert browser.each("#memory span")[0] == "ranks 0-255"
 
 
 def test_a_bucket_counts_as_one_collective(browser, show):

@@ -3,8 +3,8 @@ from hypothesis import given, settings
 
 import specc
 from specc.api.planning import make_plan
-from specc.bundle.record import seal
-from specc.bundle.restore import read_plan
+from specc.bundle.record.read import read_plan
+from specc.bundle.record.write import seal
 from specc.bundle.write import write_bundle
 from specc.report.plan import PlanReport
 from specc.schemas.plan_pb2 import PlanRecord
@@ -30,7 +30,7 @@ def assert_restored(plan, folder):
     assert reasons(restored) == reasons(plan)
 
 
-@given(annotated_graphs())
+@given(annotated_graphs(branches=False))
 @settings(max_examples=60)
 def test_any_plan_comes_back_from_its_record(tmp_path_factory, drawn):
     source, _, spec = drawn

@@ -16,6 +16,7 @@ from specc.cli import main
 from specc.schemas.bundle_pb2 import Bundle
 from specc.schemas.package_pb2 import Package
 from tests.robustness.damage import corrupted, mutated
+from tests.runtime.bundles import edit_manifest
 from tests.sharding import model
 
 EXPORT = "--soc Ascend910B1 --no-build --dim b=4"
@@ -81,6 +82,7 @@ def test_export_refuses_a_rank_that_lacks_a_listed_output(specc_command, sound):
     rank = onnx.load("bundle/rank0.onnx", load_external_data=False)
     rank.graph.output[0].name = "x"
     onnx.save(rank, "bundle/rank0.onnx")
+    edit_manifest(Path("bundle"), lambda manifest: manifest.pop("graphs"))
     status, printed = specc_command(f"export bundle {EXPORT} -o out")
     assert (status, 'rank 0 does not give its output "y"' in printed) == (1, True)
 

@@ -22,7 +22,7 @@ def test_a_rank_that_dies_before_it_joins_ends_the_job(specc_command, monkeypatc
     specc_command("compile m.onnx --dp 2 -o bundle")
     Path("sitecustomize.py").write_text(_DIES.format(how))
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    monkeypatch.setattr("specc.runtime.launch._GRACE_SECONDS", 1)
+    monkeypatch.setattr("specc.runtime.backends.launch._GRACE_SECONDS", 1)
     status, printed = specc_command("run bundle --inputs x.npz -o y.npz --backend mpi")
     assert (status, "left the others waiting" in printed) == (3, True)
     assert not Path("y.npz").exists()

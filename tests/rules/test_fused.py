@@ -69,7 +69,7 @@ def test_matmul_n_bits_is_cut_at_whole_blocks(zero_points, tp):
     (up, first), (down, second) = layer(1, "x", "h", 16, 128), layer(2, "h", "y", 128, 16)
     sharded = shard(model(f"g ({X}) => (float[2,3,16] y) {{ {up} {down} }}", **first, **second), tp=tp)
     assert sharded.collectives == {"AllReduce": 1}
-    assert sharded.weight_share <= 0.5
+    assert sharded.weight_share <= 0.5 + zero_points / 16  # the source stores those flat, and so uncounted
 
 
 def test_bfloat16_weights():

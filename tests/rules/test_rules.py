@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import specc
-from specc.model.load import load_graph
+from specc.passes.load import load_graph
 from specc.rules import rule_of
 from tests.sharding import feeds_for, model, shard, split, values
 

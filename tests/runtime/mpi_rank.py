@@ -33,8 +33,10 @@ def state_and_errors(folder):
     check_cache(session)
     with pytest.raises(specc.SpeccError, match='input "x" is missing'):
         session.run(None, {} if RANK else {"x": numbers(1, 4)})
-    with pytest.raises(specc.SpeccError, match="ranks 0 and 1 differ in the inputs' shapes"):
+    with pytest.raises(specc.SpeccError, match="ranks 0 and 1 differ in their inputs"):
         session.run(None, {"x": numbers(1 + RANK, 4)})
+    with pytest.raises(specc.SpeccError, match="ranks 0 and 1 differ in their inputs"):
+        session.run(None, {"x": numbers(1, 4) + RANK})
     with pytest.raises(specc.SpeccError, match="deadlock"):
         specc.Session(folder / "deadlock", backend="mpi")
     text, both = specc.Session(folder / "odd", backend="mpi").run(None, {"x": numbers(2), "words": ["a", "é"]})
@@ -57,6 +59,7 @@ def ending(end):
 
 killed = ending(lambda: os.kill(os.getpid(), signal.SIGKILL))
 raising = ending(lambda: 1 / 0)
+exiting = ending(sys.exit)
 
 if __name__ == "__main__":
     globals()[sys.argv[1]](Path(sys.argv[2]))

@@ -11,7 +11,7 @@ import pytest
 
 import specc
 from specc.cli import main
-from specc.runtime.launch import mpiexec
+from specc.runtime.backends.launch import mpiexec
 from tests.runtime.bundles import SUM, cache, collectives_bundle, linear, numbers, split, with_weights, write_bundle
 
 pytest.importorskip("mpi4py")
@@ -55,7 +55,9 @@ def test_state_odd_values_and_errors_that_all_ranks_survive(tmp_path):
     assert len(list(tmp_path.glob("done.*"))) == 2
 
 
-@pytest.mark.parametrize(("scenario", "message"), [("killed", "Killed"), ("raising", "ZeroDivisionError")])
+@pytest.mark.parametrize(
+    ("scenario", "message"), [("killed", "Killed"), ("raising", "ZeroDivisionError"), ("exiting", "rank 1 has exited")]
+)
 def test_a_lost_rank_leaves_no_process_behind(tmp_path, scenario, message):
     linear(tmp_path / "bundle")
     ended = job(2, "tests.runtime.mpi_rank", scenario, tmp_path)

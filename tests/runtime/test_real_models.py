@@ -1,19 +1,16 @@
-import os
-from pathlib import Path
-
 import numpy as np
 import onnxruntime
 import pytest
 
 import specc
-from specc.runtime.equal import gap
+from specc.verification.equal import gap
 
 pytestmark = pytest.mark.opt_in
 
 
 @pytest.mark.filterwarnings("error:.*gathered and split again")
-def test_llama_generates_with_its_cache_on_the_ranks(tmp_path):
-    model = Path(os.environ["SPECC_MODELS"]) / "llama_dynamo.onnx"
+def test_llama_generates_with_its_cache_on_the_ranks(exported_models, tmp_path):
+    model = exported_models / "llama_dynamo.onnx"
     specc.compile(model, tmp_path / "bundle", tp=3)
     peer = onnxruntime.InferenceSession(model)
     presents = [output.name for output in peer.get_outputs()[1:]]

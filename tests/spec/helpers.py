@@ -2,8 +2,8 @@ import numpy as np
 import onnx
 
 from specc.schemas import spec_pb2 as pb
-from specc.spec.document import parse
-from specc.spec.read import read_document
+from specc.spec.text.document import parse
+from specc.spec.text.read import read_document
 
 
 def spec_from(text):

@@ -4,9 +4,9 @@ import onnx
 import pytest
 
 from specc.errors import SpeccError
-from specc.model.source import Source
+from specc.ir.source.model import Source
 from specc.spec.embedded import read_embedded, write_embedded
-from specc.spec.write import to_shorthand
+from specc.spec.text.write import to_shorthand
 from tests.spec.helpers import model_from, placeless, spec_from
 from tests.spec.test_read import EVERYTHING, MESSAGE
 

@@ -4,9 +4,9 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from specc.errors import SpeccError
-from specc.spec.read import read_spec
+from specc.spec.text.read import read_spec
+from specc.spec.text.write import to_shorthand, to_yaml
 from specc.spec.validate import NODE_KEYS
-from specc.spec.write import to_shorthand, to_yaml
 from tests.spec.helpers import placeless, spec_from
 from tests.spec.test_read import SAME
 

@@ -2,7 +2,7 @@ import pytest
 
 from specc.errors import SpeccError
 from specc.spec.merge import merge
-from specc.spec.write import to_shorthand
+from specc.spec.text.write import to_shorthand
 from tests.spec.helpers import spec_from
 
 

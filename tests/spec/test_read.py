@@ -10,8 +10,8 @@ from google.protobuf import json_format, text_format
 from specc.errors import SpeccError, SpeccWarning, UsageError
 from specc.schemas import spec_pb2 as pb
 from specc.spec import limits
-from specc.spec.read import read_spec
-from specc.spec.units import parse_bytes
+from specc.spec.text.read import read_spec
+from specc.spec.text.units import parse_bytes
 from tests.spec.helpers import placeless
 
 EVERYTHING = """\
@@ -165,7 +165,7 @@ BAD = [
     ('{"mesh": [{"name": "tp", "size": 2}, {"name": "tp", "size": 2}]}', "spec.yaml", "twice"),
     ("devices: !!python/object/apply:os.getpid []", "spec.yaml:1", "no YAML tags"),
     (b"devices: 2\n# caf\xe9", "spec.yaml:2", "save it as UTF-8"),
-    ('{"tensors": {"\\ud800": []}}', "spec.yaml:1", "invalid Unicode"),
+    ('{"tensors": {"\\ud800": []}}', "spec.yaml", "invalid Unicode"),
     ("devices: 2\x01", "spec.yaml", "control characters"),
     ("- 1", "spec.yaml:1", "a mapping"),
     ("devices: 4097", "spec.yaml", "4096 ranks"),
@@ -191,7 +191,6 @@ LAUGHS = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" fo
 PAST_A_LIMIT = {
     "MiB": "#" * (limits.MOST_BYTES + 1),
     "values": LAUGHS,
-    "aliases": f"a: &a 1\nb: [{'*a,' * (limits.MOST_ALIASES + 1)}]",
     "nests": "[" * 100_000,
     "nests more": "[" * 500 + "]" * 500,
     "deep": "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in range(2000)),
@@ -209,7 +208,7 @@ def test_the_rank_limit_is_inclusive(read):
 
 
 def test_a_spec_cannot_contain_itself(read):
-    with pytest.raises(SpeccError, match="alias"):
+    with pytest.raises(SpeccError, match="nests"):
         read("nodes: &a {b: *a}")
     loop = {}
     loop["nodes"] = loop

@@ -1,12 +1,12 @@
 import pytest
 
 from specc.errors import Faults
-from specc.model.load import load_graph
-from specc.spec.match import match
-from specc.spec.match_layouts import mesh_of
-from specc.spec.read import read_spec
+from specc.passes.load import load_graph
+from specc.spec.match.annotations import match
+from specc.spec.match.layouts import mesh_of
 from specc.spec.shorten import shorten
-from specc.spec.write import to_shorthand, to_yaml
+from specc.spec.text.read import read_spec
+from specc.spec.text.write import to_shorthand, to_yaml
 from tests.spec.helpers import layered_model, spec_from
 
 COLUMN, ROW = {"column": "tp"}, {"row": "tp"}

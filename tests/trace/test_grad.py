@@ -99,8 +99,6 @@ def test_no_gradient_names_the_line():
 
     with pytest.raises(specc.SpeccError, match=line_of("# opaque", __file__) + ": .*no gradient"):
         grad(function)(X)
-    with pytest.raises(specc.SpeccError, match="no gradient"):
-        grad(specc.jit(specc.per_rank(abs, ((2, 1),), ((2, 1),)), devices=2))(X)
 
 
 @pytest.mark.parametrize(

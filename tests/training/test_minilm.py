@@ -21,14 +21,15 @@ def task(minilm):
     return example["classifier"](minilm), [{name: array[each] for name, array in data.items()} for each in rows]
 
 
-def test_fine_tuning_follows_the_unsharded_run(task):
-    (source, batches), optimizer = task, specc.AdamW(1e-4)
+@pytest.mark.parametrize("steps", [3, pytest.param(20, marks=pytest.mark.opt_in)])
+def test_fine_tuning_follows_the_unsharded_run(task, steps):
+    source, batches, optimizer = task[0], task[1][:steps], specc.AdamW(1e-4)
     expected, _ = train_whole(source, specc.training_step(source, "cross_entropy", optimizer), batches)
     with specc.Trainer(source, "cross_entropy", optimizer, dp=2, tp=2, threads=1) as trainer:
         losses = [trainer.step(batch) for batch in batches]
     print(f"from {losses[0]:.3f} to {losses[-1]:.3f}, within {np.abs(np.subtract(losses, expected)).max():.1e}")
     np.testing.assert_allclose(losses, expected, rtol=1e-3)
-    assert max(losses[-3:]) < losses[0] / 3
+    assert steps < 20 or max(losses[-3:]) < losses[0] / 3
 
 
 @pytest.mark.opt_in

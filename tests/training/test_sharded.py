@@ -7,7 +7,8 @@ import specc
 from tests.sharding import model, shard, values
 from tests.training.helpers import assert_trains_as_whole, first_state, mlp, reductions, samples
 
-pytestmark = pytest.mark.filterwarnings("error::specc.SpeccWarning")  # such as of state that changes its layout
+# A warning would be of state that changes its layout, say. Small layers may stay whole.
+pytestmark = pytest.mark.filterwarnings("error::specc.SpeccWarning", "ignore:--tp found no free split")
 
 REFERENCE = """g (float[256,128] x, int64[256] label) => (float[256] losses)
     <int64 depth = {256}, float[2] off_on = {0, 1}> {

@@ -112,7 +112,6 @@ def test_what_the_dynamo_exporter_calls_constant_is_not_trained():
         ({"loss_of": "z"}, 'no output "z"'),
         ({"freeze": "w3"}, 'no weight to freeze matches "w3"'),
         ({"freeze": "*"}, "depends on no parameter"),
-        ({"pp": 2}, "cannot have pipeline stages"),
         ({"model": model("g (float[N] labels) => (float[N] y) { y = Mul(labels, w) }", w=(1,))}, 'the loss "output"'),
         ({"model": model("g (float[N,2] x) => (int64[N,1] y) { y = ArgMax<axis = 1>(x) }")}, "needs scores"),
         ({"model": model("g (float16[N,2] x) => (float16[N,2] y) { y = Mul(x, w) }", w=np.ones(2, "f2"))}, "float32"),

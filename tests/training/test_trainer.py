@@ -1,6 +1,7 @@
 """The trainer, its checkpoints, and `specc train`."""
 
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -23,16 +24,18 @@ KEPT = Path(__file__).with_name("format1.safetensors")
 # Dies as a kill would leave it: with half of the second checkpoint written, and no handler run.
 KILLED = """
 import os, signal, specc
-from specc.autodiff import checkpoint
+from specc.train import checkpoint
 from tests.training.test_trainer import DATA, trainer
 
-def save_half(tensors, path, metadata, save=checkpoint.save_file):
-    save(tensors, path, metadata)
-    if metadata["specc.steps"] == "6":
-        os.truncate(path, os.path.getsize(path) // 2)
-        os.kill(os.getpid(), signal.SIGKILL)
+written = []
 
-checkpoint.save_file = save_half
+def dying(array, to_bytes=checkpoint.to_bytes):
+    written.append(array)
+    if len(written) == 20:  # each checkpoint has 13 tensors
+        os.kill(os.getpid(), signal.SIGKILL)
+    return to_bytes(array)
+
+checkpoint.to_bytes = dying
 trainer(dp=2, tp=2, shard_optimizer=True).fit(DATA, 9, batch_size=4, checkpoint={path!r}, save_every=3)
 """
 
@@ -67,7 +70,7 @@ def test_a_checkpoint_of_format_1_resumes(uninterrupted):
 def test_state_stays_on_the_ranks(monkeypatch):
     with trainer(dp=2, tp=2, shard_optimizer=True) as sharded:
         sharded.step(samples())
-        loaded, scattered = sharded._engine.programs[0], []
+        loaded, scattered = sharded._run()._ranks.loaded, []
         scatter = loaded.scatter
         monkeypatch.setattr(loaded, "scatter", lambda feeds: scattered.extend(feeds) or scatter(feeds))
         sharded.step(samples())
@@ -156,5 +159,5 @@ def test_the_command_trains_over_mpi_and_resumes_locally(tmp_path, monkeypatch, 
         losses += json.loads(capfd.readouterr().out)["losses"]
     np.testing.assert_allclose(losses, uninterrupted, rtol=1e-5)
     assert main(f"{command} --steps 10".split()) == 0
-    assert capfd.readouterr().out.startswith("step 10      loss ")
+    assert re.match(r"training +4 parameters.*\nstep 10      loss ", capfd.readouterr().out, re.DOTALL)
     assert main(f"{command} --steps 10 -o data.npz".split()) == 2

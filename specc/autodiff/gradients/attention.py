@@ -5,7 +5,7 @@ import math
 from onnx import TensorProto
 
 from specc.autodiff.gradients.matmul import swapped
-from specc.autodiff.site import NoGradientError, Site, gradient_of
+from specc.autodiff.site import GradientContext, NoGradientError, gradient_of
 from specc.autodiff.terms import Term
 from specc.layout.size import Shape, Size, divide, evaluate
 
@@ -15,10 +15,10 @@ _HEADS_LAST = (0, 3, 1, 2, 4)
 
 
 @gradient_of("Attention", operands=(0, 1, 2, 3))
-def attention(at: Site) -> Term:
+def attention(at: GradientContext) -> Term:
     """Every tensor is viewed as `[batch, key head, query head of that key, position, feature]`."""
     node = at.node
-    if any(node.inputs[4:]) or any(value for name, value in node.attributes.items() if name not in _KNOWN):
+    if any(node.inputs[4:]) or any(value for name, value in node.attrs.items() if name not in _KNOWN):
         raise NoGradientError("specc cannot differentiate Attention with a cache, a softcap or a window")
     is_flat = node.input().rank == 3
     heads, groups = (node.parameter(n) if is_flat else node.input(i).dims[1] for i, n in enumerate(_HEAD_COUNTS))
@@ -50,7 +50,7 @@ def attention(at: Site) -> Term:
     return (gradient.transpose(_HEADS_LAST) if is_flat else gradient).reshape(at.shape)
 
 
-def _weights(at: Site, scores: Term, shape: Shape) -> Term:
+def _weights(at: GradientContext, scores: Term, shape: Shape) -> Term:
     """A query that may attend to nothing has no weights."""
     if at.node.has_input(3):
         mask, length = at.input(3), at.node.input(3).dims[-1]
@@ -63,7 +63,7 @@ def _weights(at: Site, scores: Term, shape: Shape) -> Term:
 
 
 @gradient_of("RotaryEmbedding")
-def rotary_embedding(at: Site) -> Term:
+def rotary_embedding(at: GradientContext) -> Term:
     """The same rotation, backwards."""
     positions = [at.input(3)] if at.node.has_input(3) else []
-    return at.g.op("RotaryEmbedding", at.input(1), -at.input(2), *positions, **at.node.attributes)
+    return at.g.op("RotaryEmbedding", at.input(1), -at.input(2), *positions, **at.node.attrs)

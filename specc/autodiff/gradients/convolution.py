@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from specc.autodiff.gradients.shaping import padded, spread
-from specc.autodiff.site import NoGradientError, Site, gradient_of
+from specc.autodiff.site import GradientContext, NoGradientError, gradient_of
 from specc.autodiff.terms import Term
+from specc.ir.graph import Node, Value
 from specc.layout.size import Shape, Size, divide
-from specc.model.graph import Node, Value
 
 
 class _Slide(NamedTuple):
@@ -35,7 +35,7 @@ class _Slide(NamedTuple):
 
 
 def _slides(node: Node, image: Value, positions: Value, kernel: Sequence[Size]) -> list[_Slide]:
-    count, mode, slides = len(kernel), node.parameter("auto_pad", "NOTSET"), []
+    count, slides = len(kernel), []
     strides, dilations = (node.parameter(name) or [1] * count for name in ("strides", "dilations"))
     pads = node.parameter("pads") or [0] * count
     if node.parameter("output_shape"):
@@ -44,10 +44,7 @@ def _slides(node: Node, image: Value, positions: Value, kernel: Sequence[Size]) 
         length, places, width = sizes
         if not (isinstance(length, int) and isinstance(places, int) and isinstance(width, int)):
             raise NoGradientError(f"the size of the image {node.input()!r} must be known; bind it with --dim")
-        slide = _Slide(length, places, width, strides[dim], dilations[dim], pads[dim])
-        if mode.startswith("SAME"):
-            slide = slide._replace(before=(max(slide.reach - length, 0) + (mode == "SAME_LOWER")) // 2)
-        slides.append(slide)
+        slides.append(_Slide(length, places, width, strides[dim], dilations[dim], pads[dim]))
     return slides
 
 
@@ -91,7 +88,7 @@ def _kernel_gradient(image: Term, shape: Shape, g: Term, slides: Sequence[_Slide
 
 
 @gradient_of("Conv ConvTranspose", operands=None)
-def conv(at: Site) -> Term:
+def conv(at: GradientContext) -> Term:
     """Each is the other with its image and result exchanged."""
     node, group, is_transposed = at.node, at.node.parameter("group", 1), at.node.op == "ConvTranspose"
     if at.index == 2:
@@ -108,7 +105,7 @@ def _offsets(slides: Sequence[_Slide]) -> Iterator[tuple[int, ...]]:
     return itertools.product(*(range(0, slide.kernel * slide.dilation, slide.dilation) for slide in slides))
 
 
-def _unpooled(at: Site, slides: Sequence[_Slide], parts: Sequence[Term]) -> Term:
+def _unpooled(at: GradientContext, slides: Sequence[_Slide], parts: Sequence[Term]) -> Term:
     """Adds up what goes to each place of the kernel, in the order of `_offsets`."""
     rimmed, total = (*at.shape[:2], *(slide.reach for slide in slides)), None
     for offset, part in zip(_offsets(slides), parts, strict=True):
@@ -120,7 +117,7 @@ def _unpooled(at: Site, slides: Sequence[_Slide], parts: Sequence[Term]) -> Term
 
 
 @gradient_of("MaxPool")
-def max_pool(at: Site) -> Term:
+def max_pool(at: GradientContext) -> Term:
     """The first maximum of each window takes the gradient. MaxPool's own indices would keep it from being split."""
     slides = _slides(at.node, at.node.input(), at.node.output(), at.node.parameter("kernel_shape"))
     image = padded(at.x, [0, 0, *(s.before for s in slides)], [0, 0, *(s.after for s in slides)], -math.inf)
@@ -136,17 +133,13 @@ def max_pool(at: Site) -> Term:
 
 
 @gradient_of("AveragePool")
-def average_pool(at: Site) -> Term:
+def average_pool(at: GradientContext) -> Term:
     slides = _slides(at.node, at.node.input(), at.node.output(), at.node.parameter("kernel_shape"))
     pads, share = at.node.parameter("pads"), at.g
     for dim, slide in enumerate(slides):
         start, stop = 0, slide.length
         if at.node.parameter("count_include_pad"):  # but not what `ceil_mode` adds to it
-            is_automatic = at.node.parameter("auto_pad", "NOTSET").startswith("SAME")
-            start, stop = (
-                -slide.before,
-                stop + (pads[len(slides) + dim] if pads else max(slide.after, 0) * is_automatic),
-            )
+            start, stop = -slide.before, stop + (pads[len(slides) + dim] if pads else 0)
         read = np.add.outer(np.arange(slide.positions) * slide.stride, np.arange(slide.kernel) * slide.dilation)
         counts = ((read >= start + slide.before) & (read < stop + slide.before)).sum(axis=1)
         share = share / share.named(at.emit.constant(counts.reshape(-1, *[1] * (len(slides) - dim - 1)), share.dtype))

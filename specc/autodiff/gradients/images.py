@@ -2,15 +2,15 @@
 
 import numpy as np
 
-from specc.autodiff.site import NoGradientError, Site, gradient_of
+from specc.autodiff.site import GradientContext, NoGradientError, gradient_of
 from specc.autodiff.terms import Term
 
 
 @gradient_of("Resize")
-def resize(at: Site) -> Term:
+def resize(at: GradientContext) -> Term:
     """Each axis is resized by a matrix, which is what the same node makes of an identity."""
     node, gradient, result = at.node, at.g, at.node.output().dims
-    settings = {name: value for name, value in node.attributes.items() if name != "axes"}
+    settings = {name: value for name, value in node.attrs.items() if name != "axes"}
     is_stretched = settings.get("keep_aspect_ratio_policy", "stretch") == "stretch"
     if not is_stretched or settings.get("coordinate_transformation_mode") == "tf_crop_and_resize":
         raise NoGradientError("specc cannot differentiate a Resize that crops, or that keeps the aspect ratio")
@@ -31,7 +31,7 @@ def resize(at: Site) -> Term:
 
 
 @gradient_of("DepthToSpace")
-def depth_to_space(at: Site) -> Term:
+def depth_to_space(at: GradientContext) -> Term:
     (batch, channels, *_), block = at.node.output().dims, at.node.parameter("blocksize")
     blocks = at.g.reshape([batch, channels, at.shape[2], block, at.shape[3], block])
     order = (0, 1, 3, 5, 2, 4) if at.node.parameter("mode") == "CRD" else (0, 3, 5, 1, 2, 4)
@@ -39,5 +39,5 @@ def depth_to_space(at: Site) -> Term:
 
 
 @gradient_of("SpaceToDepth")
-def space_to_depth(at: Site) -> Term:
-    return at.g.op("DepthToSpace", **at.node.attributes)
+def space_to_depth(at: GradientContext) -> Term:
+    return at.g.op("DepthToSpace", **at.node.attrs)

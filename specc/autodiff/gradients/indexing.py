@@ -2,12 +2,12 @@
 
 from onnx import TensorProto
 
-from specc.autodiff.site import NoGradientError, Site, gradient_of
+from specc.autodiff.site import GradientContext, NoGradientError, gradient_of
 from specc.autodiff.terms import Term
 
 
 @gradient_of("Gather")
-def gather(at: Site) -> Term:
+def gather(at: GradientContext) -> Term:
     """ScatterND indexes the first dimension, so the axis goes there and back."""
     axis, rank, count = at.node.axis(), len(at.shape), at.node.input(1).rank
     updates = at.g.transpose([*range(axis, axis + count), *range(axis), *range(axis + count, rank - 1 + count)])
@@ -17,19 +17,19 @@ def gather(at: Site) -> Term:
 
 
 @gradient_of("GatherElements")
-def gather_elements(at: Site) -> Term:
+def gather_elements(at: GradientContext) -> Term:
     return at.x.filled(0, at.shape).op("ScatterElements", at.input(1), at.g, axis=at.node.axis(), reduction="add")
 
 
 @gradient_of("GatherND")
-def gather_nd(at: Site) -> Term:
+def gather_nd(at: GradientContext) -> Term:
     if at.node.parameter("batch_dims"):
         raise NoGradientError("specc cannot differentiate a GatherND with batch_dims")
     return at.x.filled(0, at.shape).op("ScatterND", at.input(1), at.g, reduction="add")
 
 
 @gradient_of("ScatterElements ScatterND", operands=None)
-def scatter(at: Site) -> Term:
+def scatter(at: GradientContext) -> Term:
     node, reduction = at.node, at.node.parameter("reduction", "none")
     if reduction not in ("add", "none"):
         raise NoGradientError(f'specc cannot differentiate the reduction "{reduction}"')
@@ -41,6 +41,6 @@ def scatter(at: Site) -> Term:
 
 
 @gradient_of("TopK")
-def top_k(at: Site) -> Term:
+def top_k(at: GradientContext) -> Term:
     zeros = at.x.filled(0, at.shape)
     return zeros.op("ScatterElements", at.output(1), at.g, axis=at.node.axis(-1), reduction="add")

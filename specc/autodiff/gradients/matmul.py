@@ -3,10 +3,10 @@
 import re
 import string
 
-from specc.autodiff.site import NoGradientError, Site, gradient_of
+from specc.autodiff.site import GradientContext, NoGradientError, gradient_of
 from specc.autodiff.terms import Term
+from specc.ir.infer.shapes import broadcast
 from specc.layout.size import Shape, product
-from specc.model.shapes import broadcast
 
 
 def swapped(matrices: Term, rank: int) -> Term:
@@ -14,7 +14,7 @@ def swapped(matrices: Term, rank: int) -> Term:
 
 
 @gradient_of("MatMul", operands=None)
-def matmul(at: Site) -> Term:
+def matmul(at: GradientContext) -> Term:
     left, right, result = at.node.input(0).dims, at.node.input(1).dims, at.node.output().dims
     # A vector is a matrix of one row on the left, and of one column on the right.
     shapes = (left if len(left) > 1 else (1, *left), right if len(right) > 1 else (*right, 1))
@@ -36,7 +36,7 @@ def _rows(tensor: Term, shape: Shape) -> Term:
 
 
 @gradient_of("Gemm", operands=None)
-def gemm(at: Site) -> Term:
+def gemm(at: GradientContext) -> Term:
     if at.index == 2:
         return at.unbroadcast(at.g) * at.number("beta", 1.0)
     a, b, g = at.input(0), at.input(1), at.g
@@ -49,7 +49,7 @@ def gemm(at: Site) -> Term:
 
 
 @gradient_of("Einsum", operands=None)
-def einsum(at: Site) -> Term:
+def einsum(at: GradientContext) -> Term:
     """The result's gradient takes the operand's place in the equation."""
     words, result = _subscripts(at)
     own = words.pop(at.index)
@@ -72,9 +72,9 @@ def einsum(at: Site) -> Term:
     return gradient if is_whole else gradient.op("Expand", shape=at.shape)
 
 
-def _subscripts(at: Site) -> tuple[list[str], str]:
+def _subscripts(at: GradientContext) -> tuple[list[str], str]:
     """A letter for each dimension of the operands and the result."""
-    equation = at.node.attributes["equation"].replace(" ", "")
+    equation = at.node.attrs["equation"].replace(" ", "")
     left, arrow, result = equation.partition("->")
     if not arrow:
         result = "..." + "".join(sorted(letter for letter in re.findall(r"\w", left) if left.count(letter) == 1))

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from onnx import TensorProto
 
-from specc.autodiff.site import Site, gradient_of
+from specc.autodiff.site import GradientContext, gradient_of
 from specc.autodiff.terms import Term
 from specc.layout.size import product
 from specc.rules.reduction import reduced_axes
@@ -18,35 +18,35 @@ _SLOPES: dict[str, Callable[[Term, Term, Term], Term]] = {
 }
 
 
-def _kept(at: Site, result: Term) -> Term:
+def _kept(at: GradientContext, result: Term) -> Term:
     return result if at.node.parameter("keepdims", 1) else result.unsqueeze(reduced_axes(at.node))
 
 
 @gradient_of(" ".join(_SLOPES))
-def smooth(at: Site) -> Term:
+def smooth(at: GradientContext) -> Term:
     return _SLOPES[at.node.op](_kept(at, at.g), at.x, _kept(at, at.y))
 
 
 @gradient_of("ReduceSum")
-def total(at: Site) -> Term:
+def total(at: GradientContext) -> Term:
     return _kept(at, at.g).op("Expand", shape=at.shape)
 
 
 @gradient_of("GlobalAveragePool ReduceMean")
-def mean(at: Site) -> Term:
+def mean(at: GradientContext) -> Term:
     count = at.g.size(product(at.shape[axis] for axis in reduced_axes(at.node)))
     return (_kept(at, at.g) / count).op("Expand", shape=at.shape)
 
 
 @gradient_of("GlobalMaxPool ReduceMax ReduceMin")
-def extreme(at: Site) -> Term:
+def extreme(at: GradientContext) -> Term:
     """Elements that tie share the gradient."""
     hits = at.x.constant(1).where(at.x.op("Equal", _kept(at, at.y)))
     return hits * (_kept(at, at.g) / hits.sum(reduced_axes(at.node)))
 
 
 @gradient_of("ReduceProd")
-def prod(at: Site) -> Term:
+def prod(at: GradientContext) -> Term:
     """The product of the others, which a zero among them must not turn into 0/0."""
     axes, is_other = reduced_axes(at.node), at.x.op("Abs") > 0
     safe, zeros = at.x.where(is_other, 1), at.x.constant(0).where(is_other, 1)
@@ -55,13 +55,13 @@ def prod(at: Site) -> Term:
 
 
 @gradient_of("CumSum")
-def cumulative_sum(at: Site) -> Term:
+def cumulative_sum(at: GradientContext) -> Term:
     reverse = 1 - at.node.parameter("reverse", 0)
     return at.g.op("CumSum", at.input(1), exclusive=at.node.parameter("exclusive"), reverse=reverse)
 
 
 @gradient_of("NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss")
-def classification(at: Site) -> Term:
+def classification(at: GradientContext) -> Term:
     node, labels, weights = at.node, at.input(1).cast(TensorProto.INT64), at.x.filled(1, at.node.input(1).dims)
     if (ignored := node.parameter("ignore_index")) is not None:
         counts = labels.op("Equal", ignored).op("Not")

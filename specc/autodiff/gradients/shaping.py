@@ -2,46 +2,46 @@
 
 from collections.abc import Mapping, Sequence
 
-from specc.autodiff.site import NoGradientError, Site, gradient_of
+from specc.autodiff.site import GradientContext, NoGradientError, gradient_of
 from specc.autodiff.terms import Term
+from specc.ir.infer.shapes import clamped, windows
 from specc.layout.size import Shape, Size, is_static
-from specc.model.shapes import clamped, windows
 
 _BEFORE_THE_START = -(2**63)
 
 
 @gradient_of("Flatten Reshape Squeeze Unsqueeze")
-def reshape(at: Site) -> Term:
+def reshape(at: GradientContext) -> Term:
     return at.g.reshape(at.shape, at.node.output().dims)
 
 
 @gradient_of("Transpose")
-def transpose(at: Site) -> Term:
+def transpose(at: GradientContext) -> Term:
     order = at.node.parameter("perm") or list(reversed(range(len(at.shape))))
     return at.g.transpose([order.index(dim) for dim in range(len(order))])
 
 
 @gradient_of("Tile")
-def tile(at: Site) -> Term:
+def tile(at: GradientContext) -> Term:
     copies = [size for pair in zip(at.node.parameter("repeats"), at.shape, strict=True) for size in pair]
     return at.g.reshape(copies).sum(range(0, len(copies), 2), keep=False)
 
 
 @gradient_of("Concat", operands=None)
-def concat(at: Site) -> Term:
+def concat(at: GradientContext) -> Term:
     axis = at.node.axis()
     start = sum(value.dims[axis] for value in at.node.operands[: at.index])
     return at.g.op("Slice", starts=[start], ends=[start + at.shape[axis]], axes=[axis])
 
 
 @gradient_of("Split")
-def split(at: Site) -> Term:
+def split(at: GradientContext) -> Term:
     first, *rest = (g or at.x.filled(0, at.node.output(index).dims) for index, g in enumerate(at.incoming))
     return first.op("Concat", *rest, axis=at.node.axis())
 
 
 @gradient_of("Slice")
-def slice_(at: Site) -> Term:
+def slice_(at: GradientContext) -> Term:
     gradient, places, result = at.g, {}, at.node.output().dims
     for axis, window in windows(at.node).items():
         if window.step > 0:
@@ -86,12 +86,12 @@ def padded(tensor: Term, before: Sequence[Size], after: Sequence[Size], value: f
 
 
 @gradient_of("Pad")
-def pad(at: Site) -> Term:
+def pad(at: GradientContext) -> Term:
     if (mode := at.node.parameter("mode", "constant")) != "constant":
         raise NoGradientError(f'specc differentiates only constant padding, not "{mode}"')
     return at.g.op("Pad", pads=[-amount for amount in at.node.parameter("pads")], axes=at.node.parameter("axes"))
 
 
 @gradient_of("Trilu")
-def trilu(at: Site) -> Term:
+def trilu(at: GradientContext) -> Term:
     return at.g.op("Trilu", *([at.input(1)] if at.node.has_input(1) else []), upper=at.node.parameter("upper"))

@@ -7,16 +7,15 @@ from importlib import resources
 from pathlib import Path
 from string import Template
 
-from specc.plan.price import Price
-from specc.report.page.data import page_data
+from specc.report.text import Json
 
-_SCRIPTS = ("common.js", "blocks.js", "graph.js", "charts.js", "select.js")
+_SCRIPTS = ("common.js", "blocks.js", "graph.js", "search.js", "charts.js", "tables.js", "select.js", "start.js")
 
 
-def page(price: Price) -> str:
+def page(shown: Json) -> str:
     style, script = _text("page.css"), "\n".join(map(_text, _SCRIPTS))
     # With no "<", no name can end the element that holds the data.
-    data = json.dumps(page_data(price), separators=(",", ":")).replace("<", "\\u003c")
+    data = json.dumps(shown, separators=(",", ":")).replace("<", "\\u003c")
     return Template(_text("page.html")).substitute(
         style=style, script=script, data=data, style_hash=_hash(style), script_hash=_hash(script)
     )

@@ -1,7 +1,6 @@
 // The picture of which rank holds which block. The last split dimension runs across, and the others, nested, run down.
 
 const MOST_REPEATS = 4;
-const MOST_HOLDERS = 256;
 
 const isSplit = (factor) => factor.axes.length > 0;
 const piecesOf = (factor) => product(factor.axes.map(([, size]) => size));
@@ -28,10 +27,22 @@ function stripes(factors) {
   return found.filter((stripe) => stripe.width > 0);
 }
 
-/** As NumPy would index it, with each dimension viewed as its factors. */
-function sliceText(layout, rank) {
-  const factorText = (factor) => (isSplit(factor) ? pieceRange(factor, position(factor.axes, rank)).join(":") : factor.size);
-  return `[${layout.dims.map((dim) => (dim.factors.some(isSplit) ? dim.factors.map(factorText).join(" x ") : ":")).join(", ")}]`;
+/** A rank's piece of a dimension: its length, and its indices as one range or else by factors. */
+function pieceOf({ factors }, rank) {
+  const ranges = factors.map((factor) => pieceRange(factor, position(factor.axes, rank)));
+  const length = product(ranges.map(([start, stop]) => stop - start));
+  if (!factors.some(isSplit)) return { length, text: ":" };
+  const first = factors.reduce((index, factor, at) => index * factor.size + ranges[at][0], 0);
+  const isRun = !length || ranges.slice(0, factors.findLastIndex(isSplit)).every(([start, stop]) => stop - start === 1);
+  const parts = factors.map((factor, at) => (isSplit(factor) ? ranges[at].join(":") : factor.size));
+  return { length, text: isRun ? `${first}:${first + length}` : parts.join(" x ") };
+}
+
+const sliceText = (layout, rank) => `[${layout.dims.map((dim) => pieceOf(dim, rank).text).join(", ")}]`;
+
+function shapeText(layout, rank) {
+  const lengths = layout.dims.map((dim) => pieceOf(dim, rank).length);
+  return lengths.includes(0) ? "empty" : `shape [${lengths.join(", ")}]`;
 }
 
 /** The ranks of a stage, by the pieces that they hold. */
@@ -80,9 +91,8 @@ function blockPicture(layout, stage) {
 }
 
 function holdersTable(layout, holders) {
-  const rows = holders.slice(0, MOST_HOLDERS).map(({ ranks, hue }) => element("tr",
-    element("td", styled(element("span.swatch"), { "--hue": hue }), ranksText(ranks)),
-    element("td.layout", sliceText(layout, ranks[0]))));
-  const more = holders.length > MOST_HOLDERS && element("tr", element("td.quiet", `and ${holders.length - MOST_HOLDERS} more`));
-  return Object.assign(element("div", element("table", rows, more)), { id: "holders" });
+  const rows = holders.map(({ ranks, hue }) => element("tr",
+    element("td", styled(element("span.swatch"), { "--hue": hue }), ranksText(ranks, Infinity)),
+    element("td.layout", sliceText(layout, ranks[0])), element("td.quiet", shapeText(layout, ranks[0]))));
+  return Object.assign(element("div", element("table", rows)), { id: "holders" });
 }

@@ -19,6 +19,32 @@ function button(kind, onclick, ...children) {
   return Object.assign(element(`button.${kind}`, ...children), { onclick });
 }
 
+/** A name, isolated so that right-to-left text cannot reorder what stands beside it. */
+const named = (name) => element("bdi", name);
+
+/** The container is one stop for Tab. Arrows move between its items, and select those that stand for a row. */
+function useArrows(container, selector) {
+  container.tabIndex = 0;
+  container.addEventListener("keydown", (event) => {
+    const items = [...container.querySelectorAll(selector)].filter((item) => item.checkVisibility());
+    const step = { ArrowDown: 1, ArrowRight: 1, ArrowUp: -1, ArrowLeft: -1, End: Infinity, Home: -Infinity }[event.key];
+    if (!step || event.altKey || (event.target.tagName === "SELECT" && /Up|Down/.test(event.key))) return;
+    event.preventDefault();
+    const at = items.indexOf(event.target), current = items.findIndex((item) => item.ariaCurrent === "true");
+    const next = items[Math.max(0, Math.min(items.length - 1, at < 0 && isFinite(step) ? current : at + step))];
+    if (next?.dataset.row) select(Number(next.dataset.row), null, "replaceState");
+    next?.focus();
+  });
+}
+
+const arrowed = (item) => Object.assign(item, { tabIndex: -1 });
+
+/** Makes `item` stand for a row. */
+function selecting(item, index) {
+  Object.assign(item.dataset, { row: index });
+  return Object.assign(arrowed(item), { ariaCurrent: index === selectedRow, onclick: () => select(index) });
+}
+
 function styled(target, properties) {
   for (const [name, value] of Object.entries(properties)) target.style.setProperty(name, value);
   return target;
@@ -33,7 +59,7 @@ function shape(tag, attributes) {
 /** A layout in specc's notation, with its split dimensions standing out. */
 function layoutText(index) {
   const { dims, suffix } = plan.layouts[index];
-  const parts = dims.map((dim) => (dim.factors.some((factor) => factor.axes.length) ? element("span.split", dim.text) : dim.text));
+  const parts = dims.map((dim) => (dim.factors.some((factor) => factor.axes.length) ? element("bdi.split", dim.text) : named(dim.text)));
   return element("span.layout", "[", parts.flatMap((part, at) => (at ? [", ", part] : [part])), "]", suffix);
 }
 
@@ -42,8 +68,8 @@ function position(axes, rank) {
   return axes.reduce((index, [stride, size]) => index * size + (Math.floor(rank / stride) % size), 0);
 }
 
-function ranksText(ranks) {
-  const shown = ranks.length > 4 ? [...ranks.slice(0, 3), `… (${ranks.length} in all)`] : ranks;
+function ranksText(ranks, most = 4) {
+  const shown = ranks.length > most ? [...ranks.slice(0, most - 1), `… (${ranks.length} in all)`] : ranks;
   const isRun = ranks.length > 2 && ranks.at(-1) - ranks[0] === ranks.length - 1;
   return `rank${ranks.length > 1 ? "s" : ""} ${isRun ? `${ranks[0]}-${ranks.at(-1)}` : shown.join(", ")}`;
 }

@@ -1,6 +1,7 @@
 // The program as rows, layer by layer, with the data flow drawn as rails beside them.
 
-const ROW = 24, LANE = 11, MOST_LANES = 12, MOST_CHIPS = 12, MOST_FOUND = 300;
+const LANE = 11, MOST_CHIPS = 12;
+const rowHeight = () => parseFloat(getComputedStyle(document.body).getPropertyValue("--row"));
 
 /** For each group of like layers, how to show one of its members. */
 const showLayer = new Map();
@@ -11,17 +12,14 @@ function withinLayer(name, row) {
   return name.includes(tail) && "./".includes(name[start]) ? name.slice(start + 1) : name;
 }
 
-function rowButton(index, isInLayer) {
-  const row = plan.rows[index], held = row.results[0];
+function rowButton(index, isInLayer, held = plan.rows[index].results[0]) {
+  const row = plan.rows[index];
   const names = !row.module || row.name.includes("/") ? [row.name] : [row.module, row.name];
   const shown = isInLayer ? names.filter((name) => name !== plan.layers[row.layer].name).map((name) => withinLayer(name, row)) : names;
-  const text = [...(row.is_transfer ? [`over ${row.axes}`, row.bytes] : []), ...shown].join(" · ");
-  const made = button(row.is_transfer ? "row.transfer" : "row", () => select(index),
-    element("span.op", row.op), element("span.quiet", text), held && layoutText(held.layout));
-  made.title = row.name;
-  made.dataset.row = index;
-  made.ariaCurrent = index === selectedRow;
-  return made;
+  const parts = [...(row.is_transfer ? [`over ${row.axes}`, row.bytes] : []), ...shown];
+  const made = element(row.is_transfer ? "button.row.transfer" : "button.row", element("span.op", row.op),
+    element("span.quiet", parts.flatMap((part, at) => [at > 0 && " · ", named(part)])), held && layoutText(held.layout));
+  return Object.assign(selecting(made, index), { title: row.name });
 }
 
 /** Gives each row a lane, which it keeps down to its last reader. What comes from elsewhere enters at the top. */
@@ -40,13 +38,14 @@ function lanesOf(indices) {
 }
 
 function rails(indices) {
-  const { place, lanes, count } = lanesOf(indices), step = LANE * Math.min(1, MOST_LANES / count);
+  const { place, lanes, count } = lanesOf(indices), height = rowHeight();
+  const step = Math.min(LANE, innerWidth / 10 / count);
   const x = (index) => 8 + lanes.get(index) * step;
-  const y = (index) => (place.has(index) ? (place.get(index) + 0.5) * ROW : 0);
-  const width = 12 + count * step, drawing = shape("svg", { width, height: indices.length * ROW });
+  const y = (index) => (place.has(index) ? (place.get(index) + 0.5) * height : 0);
+  const width = 12 + count * step, drawing = shape("svg", { width, height: indices.length * height });
   for (const index of indices) {
     for (const source of plan.rows[index].after) {
-      const bend = `V${Math.max(y(source), y(index) - ROW / 2)} Q${x(source)} ${y(index)} ${x(index)} ${y(index)}`;
+      const bend = `V${Math.max(y(source), y(index) - height / 2)} Q${x(source)} ${y(index)} ${x(index)} ${y(index)}`;
       drawing.append(shape("path", { d: `M${x(source)} ${y(source)} ${bend}` }));
     }
   }
@@ -69,10 +68,10 @@ function layerRows(layer) {
 function layerChooser(layers, show) {
   if (layers.length > MOST_CHIPS) {
     const menu = element("select.chip", layers.map((layer) => element("option", layer.number)));
-    Object.assign(menu, { ariaLabel: "Layer", onchange: () => show(menu.selectedIndex) });
+    Object.assign(menu, { tabIndex: -1, ariaLabel: "Layer", onchange: () => show(menu.selectedIndex) });
     return { control: element("span", menu, `${layers.length} alike`), mark: (at) => (menu.selectedIndex = Math.max(at, 0)) };
   }
-  const chips = layers.map((layer, at) => button("chip", (event) => { event.preventDefault(); show(at); }, layer.number));
+  const chips = layers.map((layer, at) => arrowed(button("chip", (event) => { event.preventDefault(); show(at); }, layer.number)));
   return { control: element("span", chips), mark: (at) => chips.forEach((chip, index) => (chip.ariaPressed = index === at)) };
 }
 
@@ -86,30 +85,11 @@ function layerSection(group) {
   };
   const show = (at) => { [shown, section.open] = [at, true]; draw(); };
   const { control, mark } = layerChooser(layers, show);
-  const section = element("details", element("summary",
-    element("strong", group.name), group.parts && element("span", group.parts),
+  const section = element("details", arrowed(element("summary",
+    element("strong", named(group.name)), group.parts && named(group.parts),
     layers.length > 1 && control, element("span.quiet", group.note),
-    group.transfers.map((text) => element("span.chip.transfer", text))), body);
+    group.transfers.map((text) => element("span.chip.transfer", text)))), body);
   section.ontoggle = draw;
   group.layers.forEach((index, at) => showLayer.set(index, () => show(at)));
   return section;
-}
-
-function searchText(row) {
-  const tensors = [...row.operands, ...row.results].map((held) => plan.values[held.value].name);
-  const layouts = row.results.map((held) => plan.layouts[held.layout].text);
-  return [row.name, row.op, row.module, ...tensors, ...layouts, ...row.origins.map((origin) => origin.place)].join("\n").toLowerCase();
-}
-
-const searchTexts = plan.rows.map(searchText);
-const sections = plan.groups.map(layerSection);
-
-/** Every word must occur. With none, the layers are shown. */
-function drawGraph() {
-  const words = byId("search").value.toLowerCase().split(/\s+/).filter(Boolean), onlyTransfers = byId("only-transfers").checked;
-  if (!words.length && !onlyTransfers) return byId("layers").replaceChildren(...sections);
-  const found = range(plan.rows.length).filter((index) =>
-    (plan.rows[index].is_transfer || !onlyTransfers) && words.every((word) => searchTexts[index].includes(word)));
-  const note = `${found.length} found${found.length > MOST_FOUND ? `; these are the first ${MOST_FOUND}` : ""}`;
-  byId("layers").replaceChildren(element("p.note", note), ...found.slice(0, MOST_FOUND).map((index) => rowButton(index, false)));
 }

@@ -4,10 +4,9 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
-from specc.model.graph import Node
-from specc.model.names import layer_pattern
-from specc.report.text import Json, common_name, counted, listed
-from specc.report.units import seconds_text
+from specc.ir.graph import Node
+from specc.ir.names import layer_pattern
+from specc.report.text import Json, common_name, counted, listed, seconds_text
 from specc.spec.globs import grouped
 
 INPUTS = "inputs"

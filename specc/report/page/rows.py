@@ -3,33 +3,38 @@
 import itertools
 from collections.abc import Iterable
 
-from specc.bundle.tables import Table
+from specc.bundle.record.tables import Table
+from specc.ir.graph import FLOATS, Node, Value
 from specc.layout.cut import Factor, factors
 from specc.layout.layout import Layout
 from specc.layout.size import Shape, evaluate
-from specc.model.graph import FLOATS, Node, Value
-from specc.plan.actions import Compute, Handover, Held
-from specc.plan.price import Price, Span
+from specc.plan.constraints.strategy import strategy_text
+from specc.plan.cost import PlanCost, Span
+from specc.plan.schedule.actions import Compute, ShardedValue, StageSend
 from specc.report.collectives import causes, collective_data
 from specc.report.mirrors import mirror_data, mirror_text
+from specc.report.node import candidate_data
 from specc.report.origins import Origin, Subject, node_origins, value_origins
 from specc.report.page.layers import INPUTS, layer_of
 from specc.report.replicated import repeats, why_repeated
 from specc.report.tensor import kind_of
-from specc.report.text import Json
-from specc.report.units import bytes_text, seconds_text
+from specc.report.text import Json, bytes_text, seconds_text
+
+_MOST_CANDIDATES = 6
 
 
-class Rows:
-    def __init__(self, price: Price) -> None:
-        self.price, self.plan, self.meter = price, price.plan, price.clock.meter
+class PageRows:
+    def __init__(self, price: PlanCost) -> None:
+        self.price, self.plan, self.counter = price, price.plan, price.cost_model.counter
         self.rows: list[Json] = []
         self.layer_names: list[str] = []  # one for each row
         self.layouts: list[Json] = []
         self._layouts: Table[tuple[Shape, Layout]] = Table(self.layouts, lambda key: self._layout(*key))
         self._values = {value: index for index, value in enumerate(self.plan.graph.values.values())}
-        self._makers: dict[Held, int] = {}  # the row after which a tensor is there
+        self._makers: dict[ShardedValue, int] = {}  # the row after which a tensor is there
         self._links: dict[Subject, Json] = {}  # where a click on a node's or tensor's name leads
+        self.candidates: list[list[Json]] = []
+        self._candidates: dict[object, int] = {}
         self._repeats, self._mirrors = repeats(self.plan), mirror_data(self.plan)
 
         for held in dict.fromkeys(self.plan.holdings()):
@@ -41,6 +46,10 @@ class Rows:
             row["origins"] = self._origins(row["origins"])
         self.values = [self._value(value) for value in self._values]
 
+    def link(self, held: ShardedValue) -> Json:
+        made = {"row": self._makers[held], "held": self._held(held)} if held in self._makers else {}
+        return {"name": held.value.name} | self._links.get(held.value, {}) | made
+
     def _add_action(self, spans: list[Span]) -> None:
         action = spans[0].action
         if isinstance(action, Compute):
@@ -51,8 +60,8 @@ class Rows:
         held = action.source
         for span in spans:
             if span.communication:
-                made = Held(held.value, span.communication.step.target, span.stage)
-                self._add_collective(span, action.reader or held.value.producer, [held, made])
+                made = ShardedValue(held.value, span.communication.step.target, span.stage)
+                self._add_collective(span, action.reader or held.value.owner, [held, made])
                 held = made
         if held in self._makers:  # what is left is a local slice
             self._makers[action.target] = self._makers[held]
@@ -62,16 +71,35 @@ class Rows:
         repeated = self._repeats[node]
         facts = [
             ("time", seconds_text(span.seconds)),
+            ("attributes", ", ".join(f"{key}={value}" for key, value in node.attrs.items())),
             ("repeated", f"over {plan.mesh.label(repeated)}: {why_repeated(plan, node, repeated)}" if repeated else ""),
         ]
         fields = {"op": node.op, "name": node.name, "module": node.path, "is_node": True, "facts": facts}
         fields |= {"is_split": not action.assignment.is_replicated, "origins": node_origins(plan, node)}
+        fields |= {"repeated": plan.mesh.label(repeated), "candidates": self._candidates_of(node)}
         operands = [held for held in dict.fromkeys(action.operands) if held and _is_data(held.value)]
         self._links.setdefault(node, {"name": node.name, "row": len(self.rows)})
         self._add(fields | _timing(span), layer_of(node), span.stage, operands, filter(None, action.results))
         self.rows[-1]["after"] += inner
 
-    def _add_collective(self, span: Span, node: Node | None, tensors: list[Held]) -> None:
+    def _candidates_of(self, node: Node) -> int:
+        """Nodes that are alike, among neighbours that are alike, share one list."""
+        shardings = self.plan.shardings
+
+        def setting(value: Value) -> object:
+            wanted = tuple(shardings.needed(*use) for use in value.readers) if value.rank else ()
+            layouts = shardings.pinned(value), shardings.made(value), wanted
+            return value.dims, value.dtype, kind_of(self.plan, value), value.from_weights, layouts
+
+        key = (shardings.rules[node], shardings.assignments[node], *map(setting, (*node.operands, *node.results)))
+        if key not in self._candidates:
+            self._candidates[key], found = len(self.candidates), candidate_data(self.price, node)
+            self.candidates.append(
+                [_candidate(it) for at, it in enumerate(found) if at < _MOST_CANDIDATES or it["chosen"]]
+            )
+        return self._candidates[key]
+
+    def _add_collective(self, span: Span, node: Node | None, tensors: list[ShardedValue]) -> None:
         """`tensors` are its operand and result. A node's own halo or statistics have none that the plan names."""
         data = collective_data(self.price, span)
         facts = [
@@ -92,11 +120,13 @@ class Rows:
             "origins": causes(self.plan, span),
             "joins": data["joins"],
         }
-        if isinstance(span.action, Handover):
+        if isinstance(span.action, StageSend):
             fields["sender"] = span.action.source.stage
         self._add(fields | _timing(span), layer_of(node) if node else "", span.stage, tensors[:1], tensors[1:])
 
-    def _add(self, fields: Json, layer: str, stage: int, operands: list[Held], results: Iterable[Held]) -> None:
+    def _add(
+        self, fields: Json, layer: str, stage: int, operands: list[ShardedValue], results: Iterable[ShardedValue]
+    ) -> None:
         made, index = list(results), len(self.rows)
         blank = {"module": "", "is_node": False, "is_transfer": False, "seconds": 0, "facts": [], "origins": []}
         after = list(dict.fromkeys(self._makers[held] for held in operands if held in self._makers))
@@ -107,15 +137,15 @@ class Rows:
         for held in (*made, *operands):
             self._links.setdefault(held.value, {"name": held.value.name, "row": index, "held": self._held(held)})
 
-    def _held(self, held: Held) -> Json:
+    def _held(self, held: ShardedValue) -> Json:
         layout = self._layouts[held.value.dims, held.layout]
         return {"value": self._values[held.value], "layout": layout, "stage": held.stage}
 
     def _value(self, value: Value) -> Json:
-        size = bytes_text(self.meter.bytes(value, Layout.replicated(value.rank)))
-        note = kind_of(self.plan, value) + (f", {value.type_name}, {size} in all" if value.dtype else "")
+        size = bytes_text(self.counter.bytes(value, Layout.replicated(value.rank)))
+        note = (kind := kind_of(self.plan, value)) + (f", {value.type_name}, {size} in all" if value.dtype else "")
         origins, mirror = self._origins(value_origins(self.plan, value)), mirror_text(self._mirrors.get(value.name))
-        return {"name": value.name, "note": note, "origins": origins, "mirror": mirror}
+        return {"name": value.name, "kind": kind, "note": note, "origins": origins, "mirror": mirror}
 
     def _origins(self, origins: Iterable[Origin]) -> list[Json]:
         def through(origin: Origin) -> Json | None:
@@ -128,7 +158,7 @@ class Rows:
 
     def _layout(self, shape: Shape, layout: Layout) -> Json:
         def factor(part: Factor) -> Json:
-            return {"size": evaluate(part.size, self.meter.lengths), "axes": part.axes}
+            return {"size": evaluate(part.size, self.counter.lengths), "axes": part.axes}
 
         mesh, text = self.plan.mesh, layout.text(shape, self.plan.mesh)
         dims = [
@@ -136,6 +166,12 @@ class Rows:
             for cuts, length in zip(layout.dims, shape, strict=True)
         ]
         return {"text": text, "dims": dims, "suffix": text.removeprefix(layout.resolved.text(shape, mesh))}
+
+
+def _candidate(found: Json) -> Json:
+    layouts = f"{', '.join(found['operands'])} -> {', '.join(found['results'])}"
+    cells = [seconds_text(found["seconds"]), bytes_text(found["weight_bytes"]), strategy_text(found["strategy"])]
+    return {"chosen": found["chosen"], "cells": cells, "layouts": layouts}
 
 
 def _is_data(value: Value) -> bool:

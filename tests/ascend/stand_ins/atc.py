@@ -4,6 +4,7 @@ $STAND_IN_ATC = BEHAVIOUR[:OPERATOR] makes it misbehave, on every segment or on 
 """
 
 import os
+import platform
 import re
 import signal
 import subprocess
@@ -15,8 +16,8 @@ import onnx
 
 sys.path.insert(0, str(Path(__file__).parents[3]))
 
-from tests.ascend.rules_of_atc import violations
-from tests.ascend.stand_ins.models import model_bytes, shape
+from tests.ascend.rules_of_atc import kernel_violations, violations
+from tests.ascend.stand_ins.models import shape, write_model
 
 FLAGS = {
     "framework": "5",
@@ -27,6 +28,17 @@ FLAGS = {
     "input_shape": ".+",
     "precision_mode_v2": "fp16|origin|cube_fp16in_fp32out|mixed_float16|mixed_bfloat16|mixed_hif8|cube_hif8",
     "log": "debug|info|warning|error|null",
+}
+OPTIONAL_FLAGS = {
+    "op_compiler_cache_mode": "enable|disable|force",
+    "op_compiler_cache_dir": r"[\w./-]+",
+    "enable_single_stream": "true|false",
+    "external_weight": "0|1",
+    "host_env_os": "linux",
+    "host_env_cpu": "aarch64|x86_64",
+    "keep_dtype": r"[\w./-]+",
+    "insert_op_conf": r"[\w./-]+",
+    "fusion_switch_file": ".+",
 }
 FAILURES = {
     "old": "E19010: No parser is registered for Op [{node}, optype [ai.onnx::17::{op}]].",
@@ -44,8 +56,10 @@ def fail(*lines):
 def read_flags():
     flags = dict(argument.removeprefix("--").partition("=")[::2] for argument in sys.argv[1:])
     for name in flags.keys() | FLAGS.keys():
-        if name not in FLAGS or not re.fullmatch(FLAGS[name], flags.get(name, ""), re.ASCII):
+        if not re.fullmatch((FLAGS | OPTIONAL_FLAGS).get(name, "(?!)"), flags.get(name, ""), re.ASCII):
             fail(f"E10001: Value [{flags.get(name)}] for parameter [--{name}] is invalid.")
+    if not Path(flags.get("op_compiler_cache_dir", ".")).is_dir():
+        fail("E10001: --op_compiler_cache_dir does not exist.")
     return flags
 
 
@@ -79,9 +93,17 @@ def main():
     for node in model.graph.node:
         if op in ("", node.op_type):
             misbehave(behaviour, node)
-    data = model_bytes(model, flags["soc_version"])
-    name = flags["output"] + ("_linux_x86_64.om" if behaviour == "suffix" else ".om")
-    Path(name).write_bytes(data[1:] if behaviour == "junk" else data)
+    kept = Path(flags["keep_dtype"]).read_text().split() if "keep_dtype" in flags else []
+    if set(kept) - {node.name for node in model.graph.node}:
+        fail("E10042: --keep_dtype names a node that the model lacks.")
+    if problems := list(kernel_violations(model, flags["soc_version"], flags["precision_mode_v2"])):
+        fail(*problems)
+    host = flags.get("host_env_cpu", platform.machine() if behaviour == "suffix" else "")
+    path = Path(flags["output"] + (f"_linux_{host}.om" if host else ".om"))
+    aipp = Path(flags["insert_op_conf"]).read_text() if "insert_op_conf" in flags else ""
+    write_model(model, flags["soc_version"], path, flags.get("external_weight") == "1", aipp)
+    if behaviour == "junk":
+        path.write_bytes(path.read_bytes()[1:])
     print("ATC run success, welcome to the next use.")
 
 

@@ -9,6 +9,7 @@
 #ifdef HUAWEI_HEADERS
 #include "third_party/acl/inc/acl/acl.h"
 #include "third_party/acl/inc/acl/acl_mdl.h"
+#include "third_party/acl/inc/acl/error_codes/rt_error_codes.h"
 #include "third_party/hccl/inc/hccl/hccl.h"
 #else
 typedef int aclError;
@@ -16,10 +17,16 @@ typedef void *aclrtStream, *aclrtContext, *HcclComm;
 typedef struct aclDataBuffer aclDataBuffer;
 typedef struct aclmdlDataset aclmdlDataset;
 typedef struct aclmdlDesc aclmdlDesc;
+typedef struct aclmdlConfigHandle aclmdlConfigHandle;
 typedef struct { char internal[4108]; } HcclRootInfo;
 enum { ACL_SUCCESS, ACL_ERROR_INVALID_PARAM = 100000, ACL_ERROR_REPEAT_INITIALIZE = 100002 };
 typedef enum { ACL_MEM_MALLOC_HUGE_FIRST } aclrtMemMallocPolicy;
-typedef enum { ACL_MEMCPY_HOST_TO_DEVICE = 1, ACL_MEMCPY_DEVICE_TO_HOST } aclrtMemcpyKind;
+enum { ACL_ERROR_RT_STREAM_SYNC_TIMEOUT = 507046, ACL_STOP_ON_FAILURE = 1, ACL_MDL_LOAD_FROM_FILE_WITH_MEM = 2 };
+typedef enum { ACL_DDR_MEM, ACL_HBM_MEM } aclrtMemAttr;
+typedef enum { ACL_MEMCPY_HOST_TO_DEVICE = 1, ACL_MEMCPY_DEVICE_TO_HOST, ACL_MEMCPY_DEVICE_TO_DEVICE } aclrtMemcpyKind;
+typedef enum {
+  ACL_MDL_LOAD_TYPE_SIZET = 1, ACL_MDL_PATH_PTR, ACL_MDL_WORKSPACE_ADDR_PTR = 7, ACL_MDL_WORKSPACE_SIZET
+} aclmdlConfigAttr;
 typedef enum {
   ACL_DT_UNDEFINED = -1, ACL_FLOAT, ACL_FLOAT16, ACL_INT8, ACL_INT32, ACL_UINT8, ACL_INT16 = 6, ACL_UINT16, ACL_UINT32,
   ACL_INT64, ACL_UINT64, ACL_DOUBLE, ACL_BOOL, ACL_BF16 = 27
@@ -45,7 +52,10 @@ API void stand_in_refuse(const char *function, const char *rule);
 /* Device addresses are not the host's. This gives the host's, or null unless `size` bytes are allocated there. */
 API char *stand_in_memory(const void *address, size_t size);
 API int stand_in_kernel(const char *format, ...);
-API int stand_in_enqueue(aclrtStream stream);
+/* Queues a task with a copy of its arguments. It runs as late as it may: when the stream is waited for. */
+API int stand_in_enqueue(aclrtStream stream, int (*task)(void *), const void *arguments, size_t size);
+/* Sleeps a little, unless the wait for the stream has timed out. */
+API int stand_in_pause(void);
 API int stand_in_allocations(void);
 API void stand_in_hold(int change);
 

@@ -3,7 +3,6 @@
 
 #define FAILURE HCCL_E_PARA
 #define MOST_RANKS 16
-#define PATIENCE_MS 60000
 
 typedef struct { char name[64]; uint32_t size, rank, sent[MOST_RANKS], received[MOST_RANKS]; } Comm;
 typedef struct { char function[32]; int type, reduction; uint64_t bytes; } Label;
@@ -55,7 +54,7 @@ static int take(Comm *comm, uint32_t from, Label label, char *data) {
   Label theirs;
   FILE *file = NULL;
   path_of(path, comm, from, comm->rank, comm->received[from]++);
-  for (int waited = 0; waited < PATIENCE_MS && !(file = fopen(path, "rb")); waited += 2) usleep(2000);
+  while (!(file = fopen(path, "rb")) && stand_in_pause()) continue;
   return file && fread(&theirs, sizeof theirs, 1, file) && !memcmp(&theirs, &label, sizeof label) &&
          fread(data, 1, label.bytes, file) == label.bytes && !fclose(file) && !unlink(path);
 }
@@ -99,27 +98,43 @@ static Stretches even(uint64_t count, uint64_t step) {
   return stretches;
 }
 
-static HcclResult exchange(const char *function, const void *send, Stretches out, const void *receive, Stretches in,
-                           HcclDataType number, int reduction, HcclComm handle, aclrtStream stream) {
-  Comm *comm = (Comm *)handle;
-  Type type = type_of(number);
-  if (!stand_in_enter(function)) return FAILURE;
-  REQUIRE(comm && type.size && send != receive && stand_in_enqueue(stream));
-  REQUIRE(reduction < 0 || (operation_of(reduction) && type.is_reduced));
-  for (uint32_t i = 0; i < comm->size; i++) {
-    const char *data = stand_in_memory(send, (out.starts[i] + out.counts[i]) * type.size);
-    REQUIRE(data && post(comm, i, label_of(function, number, reduction, out.counts[i]), data + out.starts[i] * type.size));
+typedef struct {
+  const char *function;
+  const void *send, *receive;
+  Stretches out, in;
+  HcclDataType type;
+  int reduction;
+  Comm *comm;
+} Exchange;
+
+static int run_exchange(void *arguments) {
+  Exchange it = *(Exchange *)arguments;
+  Type type = type_of(it.type);
+  for (uint32_t i = 0; i < it.comm->size; i++) {
+    Label label = label_of(it.function, it.type, it.reduction, it.out.counts[i]);
+    const char *data = stand_in_memory(it.send, (it.out.starts[i] + it.out.counts[i]) * type.size);
+    REQUIRE(data && post(it.comm, i, label, data + it.out.starts[i] * type.size));
   }
-  for (uint32_t i = 0; i < comm->size; i++) {
-    Label label = label_of(function, number, reduction, in.counts[i]);
-    char *data = stand_in_memory(receive, (in.starts[i] + in.counts[i]) * type.size);
+  for (uint32_t i = 0; i < it.comm->size; i++) {
+    Label label = label_of(it.function, it.type, it.reduction, it.in.counts[i]);
+    char *data = stand_in_memory(it.receive, (it.in.starts[i] + it.in.counts[i]) * type.size);
     REQUIRE(data);
-    char *term = reduction >= 0 && i > 0 ? (char *)malloc(label.bytes) : NULL;
-    REQUIRE(take(comm, i, label, term ? term : data + in.starts[i] * type.size));
-    REQUIRE(!term || stand_in_kernel("reduce('%s', '%s', %zu, %p, %p)", operation_of(reduction), type.name,
-                                     (size_t)in.counts[i], (void *)data, (void *)term));
+    char *term = it.reduction >= 0 && i > 0 ? (char *)malloc(label.bytes) : NULL;
+    REQUIRE(take(it.comm, i, label, term ? term : data + it.in.starts[i] * type.size));
+    REQUIRE(!term || stand_in_kernel("reduce('%s', '%s', %zu, %p, %p)", operation_of(it.reduction), type.name,
+                                     (size_t)it.in.counts[i], (void *)data, (void *)term));
     free(term);
   }
+  return HCCL_SUCCESS;
+}
+
+static HcclResult exchange(const char *function, const void *send, Stretches out, const void *receive, Stretches in,
+                           HcclDataType type, int reduction, HcclComm comm, aclrtStream stream) {
+  Exchange it = {function, send, receive, out, in, type, reduction, (Comm *)comm};
+  if (!stand_in_enter(function)) return FAILURE;
+  REQUIRE(comm && type_of(type).size && send != receive);
+  REQUIRE(reduction < 0 || (operation_of(reduction) && type_of(type).is_reduced));
+  REQUIRE(stand_in_enqueue(stream, run_exchange, &it, sizeof it));
   return HCCL_SUCCESS;
 }
 
@@ -155,14 +170,22 @@ API HcclResult HcclAlltoAllV(const void *send, const void *send_counts, const vo
   return exchange(__func__, send, out, receive, in, type, -1, comm, stream);
 }
 
+typedef struct { int is_send; char *data; Label label, receipt; uint32_t peer; Comm *comm; } Pass;
+
 /* Send waits for its Recv, as HCCL's does. */
+static int run_pass(void *arguments) {
+  Pass it = *(Pass *)arguments;
+  REQUIRE(it.is_send ? post(it.comm, it.peer, it.label, it.data) && take(it.comm, it.peer, it.receipt, it.data)
+                     : take(it.comm, it.peer, it.label, it.data) && post(it.comm, it.peer, it.receipt, it.data));
+  return HCCL_SUCCESS;
+}
+
 static HcclResult pass(int is_send, void *buffer, uint64_t count, HcclDataType type, uint32_t peer, Comm *comm,
                        aclrtStream stream) {
-  Label label = label_of("pass", type, -1, count), receipt = label_of("receipt", type, -1, 0);
-  char *data = stand_in_memory(buffer, label.bytes);
-  REQUIRE(comm && data && label.bytes && peer < comm->size && peer != comm->rank && stand_in_enqueue(stream));
-  REQUIRE(is_send ? post(comm, peer, label, data) && take(comm, peer, receipt, data)
-                  : take(comm, peer, label, data) && post(comm, peer, receipt, data));
+  Label label = label_of("pass", type, -1, count);
+  Pass it = {is_send, stand_in_memory(buffer, label.bytes), label, label_of("receipt", type, -1, 0), peer, comm};
+  REQUIRE(comm && it.data && label.bytes && peer < comm->size && peer != comm->rank);
+  REQUIRE(stand_in_enqueue(stream, run_pass, &it, sizeof it));
   return HCCL_SUCCESS;
 }
 

@@ -1,0 +1,1 @@
+"""`specc doctor --probe`: proving on NPUs what specc only infers of them."""

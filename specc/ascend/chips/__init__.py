@@ -1,0 +1,1 @@
+"""What each chip, and ATC for it, can do."""

@@ -1,0 +1,108 @@
+"""The inputs and outputs of a decoder that is told each row's span, and the lengths that it is built for."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from specc.bundle.ports import part_of
+from specc.errors import SpeccError, UsageError
+from specc.ir.names import fresh
+from specc.runtime.feeds import named_lengths
+from specc.schemas.bundle_pb2 import Bundle, Decoder, Port, Rank, Tensor
+
+CHUNK = 64  # tokens of a prompt in one call
+
+
+class SpanError(Exception):
+    """Why a decoder cannot be told a span: the rest of a sentence that starts with "since"."""
+
+
+def check_lengths(manifest: Bundle, dims: Mapping[str, int], longest: int) -> None:
+    batch, new = _named(manifest, manifest.decoder.tokens).shape
+    if others := sorted(dims.keys() - {batch.symbol}):
+        raise UsageError(f'--max-length chooses every length but the batch, so leave out "{others[0]}"')
+    if longest < 2:
+        raise UsageError(f"the longest text must have 2 tokens or more, not {longest}")
+    if new.size:
+        raise SpeccError("this bundle takes a fixed number of tokens", "compile it with that length left symbolic")
+    limits = (manifest.decoder.longest, *(need.at_most for need in manifest.requires if need.dim != batch.symbol))
+    if longest > (most := min(filter(None, limits), default=longest)):
+        raise SpeccError(f"this model has positions for {most} tokens, not {longest}", "give a lower --max-length")
+
+
+def batch_of(manifest: Bundle, dims: Mapping[str, int]) -> int:
+    length = _named(manifest, manifest.decoder.tokens).shape[0]
+    needs = [need.multiple_of for need in manifest.requires if need.dim == length.symbol]
+    return length.size or dims.get(length.symbol, math.lcm(*needs))
+
+
+def widths(longest: int) -> list[int]:
+    """The new tokens of each variant."""
+    return sorted({min(CHUNK, longest - 1), 1}, reverse=True)
+
+
+def span_bindings(manifest: Bundle, dims: Mapping[str, int], longest: int) -> list[dict[str, int]]:
+    batch, new = _named(manifest, manifest.decoder.tokens).shape
+    rows = {batch.symbol: batch_of(manifest, dims)} if batch.symbol else {}
+    return [rows | {new.symbol: width} for width in widths(longest)]
+
+
+def window_bindings(manifest: Bundle, dims: Mapping[str, int], longest: int) -> list[dict[str, int]]:
+    """For the decoder as it is: its cache is a window of `longest` slots, with padding on the left."""
+    decoder, batch, bindings = manifest.decoder, batch_of(manifest, dims), []
+    for width in widths(longest):
+        shapes = {decoder.tokens: [batch, width], decoder.positions: [batch, width], decoder.mask: [batch, longest]}
+        for cache in decoder.caches:
+            shapes[cache.past] = [it.size or batch for it in _cache_shape(manifest, cache, longest - width)]
+        bindings.append(named_lengths(manifest, {}, shapes))
+    return bindings
+
+
+def span_manifest(manifest: Bundle, longest: int) -> Bundle:
+    """See `Decoder.span`. Only the batch and the number of new tokens stay symbolic."""
+    changed, old = Bundle(), manifest.decoder
+    changed.CopyFrom(manifest)
+    taken = dict.fromkeys((tensor.name for tensor in (*manifest.inputs, *manifest.outputs)), 0)
+    names: dict[str, Any] = {field: fresh(taken, f"specc.{field}") for field in ("span", "best_scores", "best_places")}
+    caches = [Decoder.Cache(past=it.past, present=it.present, axis=it.axis, is_shared=True) for it in old.caches]
+    changed.decoder.CopyFrom(Decoder(tokens=old.tokens, logits=old.logits, caches=caches, longest=longest, **names))
+    tokens, span = _named(manifest, old.tokens), changed.decoder.span
+    inputs = [tokens, Tensor(name=span, dtype="int32", shape=[tokens.shape[0], Tensor.Length(size=2)])]
+    for cache in old.caches:
+        shape = _cache_shape(manifest, cache, longest)
+        inputs.append(Tensor(name=cache.past, dtype=_named(manifest, cache.past).dtype, shape=shape))
+    for field in ("inputs", "requires"):
+        changed.ClearField(field)
+    changed.inputs.extend(inputs)
+    changed.requires.extend(need for need in manifest.requires if need.dim == tokens.shape[0].symbol)
+    for rank, before in zip(changed.ranks, manifest.ranks, strict=True):
+        rank.ClearField("inputs")
+        rank.inputs.extend(port for port in before.inputs if port.name not in (old.mask, old.positions))
+        rank.inputs.append(_span_port(span, before, old))
+    return changed
+
+
+def _span_port(name: str, rank: Rank, decoder: Decoder) -> Port:
+    spanned = {
+        decoder.positions,
+        decoder.logits,
+        *(it for cache in decoder.caches for it in (cache.past, cache.present)),
+    }
+    ports = [port for port in (*rank.inputs, *rank.outputs) if port.name in spanned]
+    if len({next(iter(part_of(port)), ()) for port in ports}) > 1:
+        raise SpanError("its caches, positions and logits split the batch in different ways")
+    is_split = ports and any(part_of(ports[0])[:1])
+    return Port(name=name, dims=[ports[0].dims[0], Port.Dimension()] if is_split else [])
+
+
+def _cache_shape(manifest: Bundle, cache: Decoder.Cache, slots: int) -> list[Tensor.Length]:
+    """A length that the input leaves open, such as the size of a head, is the output's."""
+    batch = _named(manifest, manifest.decoder.tokens).shape[0]
+    pairs = zip(_named(manifest, cache.past).shape, _named(manifest, cache.present).shape, strict=True)
+    shape = [taken if taken.size else given if given.size else batch for taken, given in pairs]
+    shape[cache.axis] = Tensor.Length(size=slots)
+    return shape
+
+
+def _named(manifest: Bundle, name: str) -> Tensor:
+    return next(tensor for tensor in (*manifest.inputs, *manifest.outputs) if tensor.name == name)

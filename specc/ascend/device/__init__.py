@@ -1,0 +1,1 @@
+"""Running a package on NPUs, through ACL and HCCL."""

@@ -1,0 +1,50 @@
+"""What is installed of all that building and running a package need."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from specc.ascend.atc.cann import find_atc
+from specc.ascend.device.libraries import acl, hccl, soc_name
+from specc.ascend.device.memory import device_count
+from specc.errors import OutsideError
+from specc.runtime.backends.launch import mpiexec
+
+
+class Part(NamedTuple):
+    name: str
+    needed_for: str
+    found: bool
+    detail: str  # what was found, or why not and what to do
+
+
+def examine() -> list[Part]:
+    return [
+        _part("atc", "building a package", _atc),
+        _part("ACL", "running on NPUs", lambda: acl().path),
+        _part("NPUs", "running on NPUs", _npus),
+        _part("HCCL", "running on several NPUs", lambda: hccl().path),
+        _part("MPI", "running one process a rank", mpiexec),
+    ]
+
+
+def _part(name: str, needed_for: str, look: Callable[[], str]) -> Part:
+    try:
+        return Part(name, needed_for, True, look())
+    except OutsideError as error:
+        return Part(name, needed_for, False, "; ".join([error.message, *error.details]))
+
+
+def _atc() -> str:
+    if (atc := find_atc()) is None:
+        raise OutsideError("not on the PATH", "install the CANN toolkit and source its set_env.sh")
+    return f"{atc.path}, version {atc.version or 'unknown'}"
+
+
+def _npus() -> str:
+    try:
+        acl()
+    except OutsideError:
+        raise OutsideError("they cannot be counted without ACL") from None
+    if not (count := device_count()):
+        raise OutsideError("ACL sees none", "check the driver with npu-smi info")
+    return f"{count} x {soc_name() or 'an unnamed chip'}"

@@ -1,0 +1,1 @@
+"""Rewriting a rank's graph into what ATC parses and HCCL runs."""

@@ -1,0 +1,107 @@
+"""The ranks' graphs with static shapes, which pass from the inputs, and from each Send to its Recv."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+import onnx
+
+from specc.ascend.chips.target import DEFAULT_OPSET, Target
+from specc.ascend.legalise.simplify import simplify
+from specc.bundle.ports import part_of, piece_shape
+from specc.bundle.read import read_graph
+from specc.ir.collectives import Collective
+from specc.ir.graph import Graph
+from specc.ir.huawei import HUAWEI
+from specc.ir.schema import SPECC
+from specc.ir.source.model import Source
+from specc.ir.write import value_info
+from specc.passes.fold import infer_shapes
+from specc.passes.fuse import fuse
+from specc.passes.inline import inline_functions
+from specc.passes.load import load_graph
+from specc.passes.rewrite import has_static_shape
+from specc.schemas.bundle_pb2 import Bundle, Decoder
+
+# What each rank is known to send to another, in order: (sender, receiver) -> types.
+_Sent = dict[tuple[int, int], list[onnx.TypeProto | None]]
+
+
+class Ranks:
+    """Where the graphs come from: a bundle, as it is."""
+
+    def __init__(self, folder: Path, manifest: Bundle) -> None:
+        self.folder, self.manifest = folder, manifest
+
+    def model(self, bound: Bundle, rank: int) -> onnx.ModelProto:
+        return read_graph(self.folder, bound.ranks[rank].model)
+
+    def prepare(self, graph: Graph, bound: Bundle, target: Target) -> None:
+        """Edits a graph whose inputs have their lengths."""
+        if target.accepts:
+            infer_shapes(graph)
+            fuse(graph, Decoder())
+
+    def newest_opset(self) -> int:
+        """Up to the default, in which ATC parses all of Huawei's operators that the graphs have."""
+        ops = {node.op_type for rank in self.manifest.ranks for node in read_graph(self.folder, rank.model).graph.node}
+        return min([DEFAULT_OPSET, *(HUAWEI[op].newest_opset for op in ops & HUAWEI.keys())])
+
+
+def static_ranks(ranks: Ranks, bound: Bundle, target: Target) -> Iterator[tuple[int, Graph]]:
+    """Each rank's graph, simplified. One that receives comes after those from whose graphs it learns the shapes."""
+    sent: _Sent = {}
+    pending, is_stuck = list(range(len(bound.ranks))), False
+    while pending:
+        before, waiting = dict(sent), []
+        for rank in pending:
+            model = ranks.model(bound, rank)
+            _bind_inputs(model.graph, bound, rank)
+            is_complete = _bind_received(model.graph, rank, sent)
+            graph = load_graph(Source(model, ranks.folder / bound.ranks[rank].model), passes=[inline_functions])
+            if is_complete or is_stuck:
+                ranks.prepare(graph, bound, target)
+            simplify(graph, target.opset)
+            taken = {port.name for port in bound.ranks[rank].inputs}
+            for value in [value for value in graph.inputs if value.name not in taken]:
+                graph.inputs.remove(value)
+            sent.update(_sends(graph, rank))
+            if is_complete or is_stuck:
+                yield rank, graph
+            else:
+                waiting.append(rank)
+        pending, is_stuck = waiting, sent == before
+
+
+def _bind_inputs(graph: onnx.GraphProto, bound: Bundle, rank: int) -> None:
+    wholes, ports = {tensor.name: tensor for tensor in bound.inputs}, {p.name: p for p in bound.ranks[rank].inputs}
+    for info in graph.input:
+        if info.name in ports and all(length.HasField("size") for length in wholes[info.name].shape):
+            whole = tuple(length.size for length in wholes[info.name].shape)
+            shape = piece_shape(info.name, whole, part_of(ports[info.name]))
+            for dim, length in zip(info.type.tensor_type.shape.dim, shape, strict=False):
+                dim.dim_value = length
+
+
+def _bind_received(graph: onnx.GraphProto, rank: int, sent: _Sent) -> bool:
+    """Declares each Recv's result as its sender has it. Tells whether all of them are known."""
+    declared, is_complete = {info.name: info for info in (*graph.value_info, *graph.output)}, True
+    arriving = {sender: iter(types) for (sender, receiver), types in sent.items() if receiver == rank}
+    for node in graph.node:
+        if (node.domain, node.op_type) == (SPECC, Collective.RECV) and node.output[0] in declared:
+            kind = next(arriving.get(onnx.helper.get_node_attr_value(node, "peer"), iter(())), None)
+            if kind is None:
+                is_complete = False
+            else:
+                declared[node.output[0]].type.CopyFrom(kind)
+    return is_complete
+
+
+def _sends(graph: Graph, rank: int) -> _Sent:
+    sent: _Sent = defaultdict(list)
+    for node in graph.nodes:
+        if (node.domain, node.op) == (SPECC, Collective.SEND):
+            sent[rank, node.attrs["peer"]].append(
+                value_info(node.input()).type if has_static_shape(node.input()) else None
+            )
+    return sent

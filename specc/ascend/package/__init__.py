@@ -1,0 +1,1 @@
+"""Writing and reading a package's folder."""

@@ -1,0 +1,50 @@
+"""The source model as a package computes it, for comparing the two."""
+
+import copy
+from dataclasses import replace
+
+import onnx
+
+from specc.ascend.package.aipp import preprocessing
+from specc.ascend.package.read import PackagedProgram, shape_of
+from specc.ir.builder import Builder
+from specc.ir.names import fresh
+from specc.ir.source.model import Source
+from specc.ir.source.walk import all_nodes, renamed
+from specc.runtime.schedule import Program
+from specc.schemas.aipp_pb2 import Aipp
+from specc.schemas.bundle_pb2 import Bundle
+
+
+def as_packaged(source: Source, program: Program) -> Source:
+    """It has AIPP before it, and no `accuracy_level`, which lets onnxruntime round activations to 8 bits."""
+    if not isinstance(program, PackagedProgram):
+        return source
+    levels = (it for node in all_nodes(source.proto.graph.node) for it in node.attribute if it.name == "accuracy_level")
+    if not program.package.HasField("aipp") and not any(attribute.i for attribute in levels):
+        return source
+    model = copy.deepcopy(source.proto)
+    for node in all_nodes(model.graph.node):
+        for attribute in (attribute for attribute in node.attribute if attribute.name == "accuracy_level"):
+            attribute.i = 0
+    if program.package.HasField("aipp"):
+        _take_images(model, program.package.aipp, program.manifest)
+    return replace(source, proto=model)
+
+
+def _take_images(model: onnx.ModelProto, aipp: Aipp, manifest: Bundle) -> None:
+    graph, name = model.graph, aipp.related_input_name
+    opset = next(it.version for it in model.opset_import if it.domain in ("", "ai.onnx"))
+    taken = dict.fromkeys((it for node in all_nodes(graph.node) for it in (*node.input, *node.output)), 0)
+    image, floats = next(info for info in graph.input if info.name == name), fresh(taken, name)
+    result, shape = (
+        onnx.helper.make_value_info(floats, image.type),
+        next(shape_of(it) for it in manifest.inputs if it.name == name),
+    )
+    image.CopyFrom(onnx.helper.make_tensor_value_info(name, onnx.TensorProto.UINT8, shape))
+    preprocessing(emit := Builder({"": opset}, taken), aipp, image, result)
+    nodes = [*emit.proto.node, *(renamed(node, lambda it: floats if it == name else it) for node in graph.node)]
+    graph.ClearField("node")
+    graph.node.extend(nodes)
+    graph.initializer.extend(emit.proto.initializer)
+    model.ir_version = max(model.ir_version, 4)

@@ -1,0 +1,61 @@
+"""Binding a bundle's symbolic dimensions, once for each variant."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from specc.errors import Faults, SpeccError, UsageError, nearest
+from specc.ir.limits import LONGEST_DIMENSION
+from specc.runtime.feeds import too_long
+from specc.schemas.bundle_pb2 import Bundle, Default
+
+Dims = Mapping[str, int | Sequence[int]]
+
+
+def pair_up(dims: Dims) -> list[dict[str, int]]:
+    """One binding for each position in the lists. A single size serves them all."""
+    lists = {name: np.atleast_1d(sizes).tolist() for name, sizes in dims.items()}
+    count = max(map(len, lists.values()), default=1)
+    for name, sizes in lists.items():
+        if not sizes or not all(type(size) is int and 0 <= size <= LONGEST_DIMENSION for size in sizes):
+            raise UsageError(f'the sizes of "{name}" must be whole numbers from 0 to {LONGEST_DIMENSION}, not {sizes}')
+        if len(sizes) not in (1, count):
+            raise UsageError(
+                f'"{name}" has {len(sizes)} sizes, but another dimension has {count}',
+                "sizes pair up by position, so give each dimension one size, or one for each variant",
+            )
+    rows = dict.fromkeys(tuple(sizes[index % len(sizes)] for sizes in lists.values()) for index in range(count))
+    return [dict(zip(lists, row, strict=True)) for row in rows]
+
+
+def bind(manifest: Bundle, dims: Mapping[str, int], faults: Faults) -> Bundle:
+    """A copy of the manifest with these lengths for its inputs. What is left unbound is a fault."""
+    bound = Bundle(ranks=manifest.ranks, mesh=manifest.mesh, fixed=manifest.fixed, fingerprint=manifest.fingerprint)
+    bound.text_files.extend(manifest.text_files)
+    if manifest.HasField("decoder"):
+        bound.decoder.CopyFrom(manifest.decoder)
+    bound.inputs.extend(manifest.inputs)
+    bound.outputs.extend(manifest.outputs)
+    bound.defaults.extend(
+        Default(tensor=each.tensor, is_compiled_in=True, value=each.value) for each in manifest.defaults
+    )
+    for rank in bound.ranks:
+        rank.ClearField("defaults")
+    places = {length.symbol: tensor.name for tensor in bound.inputs[::-1] for length in tensor.shape if length.symbol}
+    for name in sorted(dims.keys() - places.keys()):
+        advice = nearest(name, places), "leave it out if `compile` has bound it already"
+        faults.add(SpeccError(f'no input of the bundle has a symbolic dimension "{name}"', *advice))
+    for name in sorted(places.keys() - dims.keys()):
+        message = f'the dimension "{name}" of input "{places[name]}" is not bound, and ATC needs static shapes'
+        faults.add(SpeccError(message, f"add --dim {name}=SIZE"))
+    indivisible = {need.dim: need.multiple_of for need in manifest.requires if dims.get(need.dim, 0) % need.multiple_of}
+    for name, multiple in indivisible.items():
+        faults.add(
+            SpeccError(f'"{name}" is {dims[name]}, but must be a multiple of {multiple}', "the ranks split it evenly")
+        )
+    for need in (need for need in manifest.requires if 0 < need.at_most < dims.get(need.dim, 0)):
+        faults.add(too_long(need, dims[need.dim]))
+    for length in (length for tensor in bound.inputs for length in tensor.shape):
+        if length.symbol in dims.keys() - indivisible.keys():
+            length.size = dims[length.symbol]
+    return bound

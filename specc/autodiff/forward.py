@@ -1,0 +1,88 @@
+"""Making a graph ready for its gradients, and adding nodes to it."""
+
+from collections.abc import Collection, Mapping
+from functools import cached_property
+from typing import Any
+
+import onnx
+
+from specc.ir.builder import Builder
+from specc.ir.graph import Graph, Value
+from specc.ir.names import fresh
+from specc.ir.source.model import Source
+from specc.ir.write import write_model
+from specc.layout.size import Shape
+from specc.passes.fold import fold_constants
+from specc.passes.load import LOADING, load_graph
+from specc.passes.opset import change_opset
+from specc.passes.rewrite import Editor
+
+_OLDEST_OPSET = 16  # where ScatterND learnt to add
+
+
+def load_for_gradients(
+    source: Source,
+    weights: Collection[str],
+    dims: Mapping[str, int] | None = None,
+    fix: Mapping[str, str] | None = None,
+) -> Graph:
+    """The initializers among `weights` are its last inputs: as constants, small ones would be folded away."""
+    return load_graph(source, dims, fix, weights, (*LOADING, _raise_opset, _name_nodes_apart))
+
+
+def _raise_opset(graph: Graph) -> None:
+    if graph.opsets[""] < _OLDEST_OPSET:
+        change_opset(graph, _OLDEST_OPSET)
+        fold_constants(graph)
+
+
+def _name_nodes_apart(graph: Graph) -> None:
+    names: set[str] = set()
+    graph.taken |= {node.name: 0 for node in graph.nodes if node.name not in graph.taken}
+    for node in graph.nodes:
+        node.name = fresh(graph.taken, node.name) if node.name in names else node.name
+        names.add(node.name)
+
+
+class Writer(Builder):
+    """Names each node after its result, so that a spec can refer to it."""
+
+    @cached_property
+    def _results(self) -> dict[tuple[Any, ...], str]:
+        return {}
+
+    def op(self, op: str, *inputs: str, domain: str = "", **parameters: Any) -> str:
+        """Within one scope, the same node is written once."""
+        key = (self.scope, op, inputs, domain, repr(parameters))
+        if key not in self._results:
+            self._results[key] = self.fresh(f"{self.scope}/{op.lower()}")
+            self.define(self._results[key], op, *inputs, domain=domain, **parameters)
+        return self._results[key]
+
+    def define(self, name: str, op: str, *inputs: str, domain: str = "", **parameters: Any) -> str:
+        """Emits a node that has the name of its one result."""
+        self.node(op, inputs, [name], domain, parameters).name = name
+        return name
+
+
+class Appender(Writer, Editor):
+    """Adds to the end of a graph. It infers nothing: the model is written out and loaded again."""
+
+    def add_input(self, hint: str, dtype: int, shape: Shape | None) -> Value:
+        self.graph.inputs.append(self.graph.define(Value(self.fresh(hint), dtype, shape)))
+        return self.graph.inputs[-1]
+
+    def add_output(self, hint: str, tensor: str, like: Value, renames: bool = False) -> str:
+        """Renaming a tensor that nothing reads yet saves onnxruntime a copy of it."""
+        if renames and (node := self.value(tensor).owner):
+            node.write(0, value := self.graph.define(Value(self.fresh(hint))))
+            del self.graph.values[tensor]
+        else:
+            value = self.value(self.define(self.fresh(hint), "Identity", tensor))
+        value.dtype, value.sizes = like.dtype, like.sizes
+        self.graph.outputs.append(value)
+        return value.name
+
+    def model(self) -> onnx.ModelProto:
+        self.graph.refresh()
+        return write_model(self.graph)

@@ -1,0 +1,89 @@
+"""A decoder's interface, worked out from its graph for the manifest."""
+
+from collections.abc import Sequence
+
+from specc.errors import SpeccError, some
+from specc.ir.decoder import cache_writer, decoder_of
+from specc.ir.graph import FLOATS, INDEX_TYPES, Graph, Value
+from specc.ir.roles import role_of
+from specc.layout.size import evaluate, symbols
+from specc.schemas.bundle_pb2 import Decoder
+
+_COSINES = 7  # among GroupQueryAttention's operands
+
+
+def interface_of(graph: Graph) -> Decoder | None:
+    if not (caches := decoder_of(graph).caches):
+        return None
+    try:
+        return _interface(graph, caches)
+    except SpeccError as error:
+        return Decoder(obstacle=error.message)
+
+
+def _interface(graph: Graph, caches: dict[Value, Value]) -> Decoder:
+    others = [value for value in graph.inputs if value not in caches]
+    indices = [value for value in others if value.dtype in INDEX_TYPES and value.rank == 2]
+    tables = {value: [evaluate(length) for length in role_of(value).tables] for value in indices}
+    tokens = max(indices, key=lambda value: max(tables[value], default=0), default=None)
+    if tokens is None or not tables[tokens]:
+        raise SpeccError("no input of it is token ids that index a table")
+    others.remove(tokens)
+    masks = [value for value in others if value.rank == 2 and role_of(value).kind != "index"]
+    mask = _take(others, [value for value in masks if value.dims[1] != tokens.dims[1]] or _masks(masks))
+    positions = _take(others, [value for value in others if value.dtype in INDEX_TYPES and _is_like(value, tokens)])
+    if others:
+        raise SpeccError(f"its input {some([value.name for value in others])} is no token, mask, position or cache")
+    scores = [value for value in graph.outputs if value.dtype in FLOATS and value.rank in (2, 3)]
+    vocabulary = max(tables[tokens])
+    logits = next((value for value in scores if value.dims[-1] == vocabulary), None)
+    if logits is None:
+        raise SpeccError(f"no output of it has a score for each of its {vocabulary} tokens")
+    writers = [cache_writer(present) for present in caches.values()]
+    cosines = [node.input(_COSINES) for node in writers if node.has_input(_COSINES) and node.attrs.get("do_rotary")]
+    limits = [*(role_of(positions).tables if positions else ()), *(table.dims[0] for table in cosines if table.rank)]
+    read = {atom for node in graph.nodes for it in node.operands if it.known is not None for atom in it.symbols}
+    slots = (atom for past in caches for atom in symbols(past.dims[-2]))
+    may_share = mask is not None and read.isdisjoint(slots)
+    return Decoder(
+        tokens=tokens.name,
+        mask=mask.name if mask else "",
+        positions=positions.name if positions else "",
+        logits=logits.name,
+        caches=[_cache(past, present, may_share) for past, present in caches.items()],
+        longest=min((limit for limit in limits if isinstance(limit, int)), default=0),
+        counts_tokens=any(node.op == "GroupQueryAttention" for node in writers),
+    )
+
+
+def _masks(values: Sequence[Value]) -> list[Value]:
+    return [value for value in values if role_of(value).kind == "mask"]
+
+
+def _is_like(value: Value, tokens: Value) -> bool:
+    """Some exporters give each input's lengths names of their own."""
+    lengths = zip(value.dims[::-1], tokens.dims[::-1], strict=False)
+    return value.rank in (1, 2) and all(a == b or not (isinstance(a, int) or isinstance(b, int)) for a, b in lengths)
+
+
+def _take(others: list[Value], candidates: Sequence[Value]) -> Value | None:
+    """The only candidate, which leaves `others`."""
+    if len(candidates) > 1:
+        candidates = _masks(candidates)
+    if len(candidates) != 1:
+        return None
+    others.remove(candidates[0])
+    return candidates[0]
+
+
+def _cache(past: Value, present: Value, may_share: bool) -> Decoder.Cache:
+    node = cache_writer(present)
+    if node.op == "TensorScatter":
+        raise SpeccError(f"{node} writes its cache at places that the caller must choose")
+    return Decoder.Cache(
+        past=past.name,
+        present=present.name,
+        axis=node.axis() if node.op == "Concat" else past.rank - 2,
+        is_shared=may_share and node.op == "GroupQueryAttention",
+        window=node.attrs["local_window_size"] if node.attrs.get("sliding_window_cache") else 0,
+    )

@@ -1,0 +1,137 @@
+"""Generate text from a decoder."""
+
+import argparse
+import json
+import re
+import sys
+from functools import partial
+from typing import TYPE_CHECKING
+
+from specc.cli.options import add_json, add_tokenizer, length, positive
+from specc.cli.ranks import add_backend, add_emulation, add_provider, add_threads, interruption, on_ranks
+from specc.errors import UsageError, printable
+
+if TYPE_CHECKING:
+    from specc.generate.interface import Interface
+    from specc.generate.request import Request
+    from specc.generate.text import Text
+    from specc.generate.transcript import Token
+
+_OPTIONS = ("max_new_tokens", "ignore_eos", "temperature", "top_k", "top_p", "seed", "chat", "system")
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_backend(parser)
+    parser.add_argument("--prompt", dest="prompts", action="append", metavar="TEXT", help="several make one batch")
+    parser.add_argument(
+        "--token-ids", dest="prompts", action="append", type=_ids, metavar="1,2,3", help="a prompt as ids"
+    )
+    parser.add_argument(
+        "--max-new-tokens", type=positive, metavar="N", help="for each prompt (default: 256, or what fits)"
+    )
+    parser.add_argument("--ignore-eos", action="store_true", help="go on after an end token")
+    parser.add_argument(
+        "--chat", action=argparse.BooleanOptionalAction, help="apply the chat template (default: if there is one)"
+    )
+    parser.add_argument("--system", metavar="TEXT", help="the chat's system message")
+    add_tokenizer(parser, "the bundle's")
+    sampling = parser.add_argument_group("sampling", "Without one of the first three, the likeliest token is taken.")
+    sampling.add_argument("--temperature", type=float, metavar="T", help="divide the logits by T")
+    sampling.add_argument("--top-k", type=positive, metavar="K", help="draw from the K likeliest tokens")
+    sampling.add_argument(
+        "--top-p", type=float, metavar="P", help="draw from the fewest tokens whose probability reaches P"
+    )
+    sampling.add_argument("--seed", type=length, metavar="N", help="draw the same tokens again")
+    add_provider(parser)
+    add_threads(parser)
+    parser.add_argument(
+        "--no-optimize", action="store_true", help="turn off fusion and onnxruntime's graph optimisation"
+    )
+    add_emulation(parser)
+    add_json(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    from specc.runtime.backends.launch import is_launched
+
+    if not args.prompts:
+        raise UsageError("give --prompt or --token-ids")
+    if not is_launched():
+        _, text, _ = _prepare(args)
+        if text.can_decode:
+            text.decode([])  # so that a damaged tokenizer is told before the work, and not after it
+        del text
+    on_ranks(args, partial(_work, args), can_stop=True)
+
+
+def _prepare(args: argparse.Namespace) -> "tuple[Interface, Text, Request]":
+    from specc.api.generator import open_decoder
+    from specc.generate.request import make_request
+
+    interface, text = open_decoder(args.bundle, args.tokenizer)
+    return interface, text, make_request(interface, text, args.prompts, **{key: getattr(args, key) for key in _OPTIONS})
+
+
+def _work(args: argparse.Namespace, reports: bool) -> None:
+    from specc.api.backends import open_backend
+    from specc.generate.loop import Loop
+    from specc.generate.request import longest_of
+    from specc.generate.transcript import Transcript
+
+    with open_backend(args.backend, args.provider, args.threads, not args.no_optimize, args.emulate_float16) as backend:
+        with backend.job.raise_on_all():
+            interface, text, request = _prepare(args)
+        loop = Loop(interface, backend, not args.no_optimize, longest_of(interface, text))
+        streams, printer = reports and not args.json, _Printer(len(request.prompts))
+        transcript = Transcript(request, text, streams)
+        try:
+            with interruption(args) as is_interrupted:
+                for token in map(transcript.add, loop.generate(request, is_interrupted)):
+                    if streams:
+                        printer.add(token)
+        finally:
+            del loop  # the tokenizer takes the weights' memory
+            printer.finish()
+            if reports and args.json and isinstance(sys.exception(), KeyboardInterrupt | None):
+                print(json.dumps(transcript.generation().as_dict(), indent=2), flush=True)
+
+
+class _Printer:
+    """Writes one prompt's answer as it comes, while the later ones wait. A blank line stands between two."""
+
+    def __init__(self, count: int) -> None:
+        self._pending: list[list[Token]] = [[] for _ in range(count)]
+        self._current, self._is_fresh = 0, True
+
+    def add(self, token: "Token") -> None:
+        self._pending[token.prompt].append(token)
+        self._write_pending()
+
+    def finish(self) -> None:
+        """Writes what there is of the answers that were cut short."""
+        while not self._is_fresh or any(self._pending[self._current :]):
+            self._end_answer()
+            self._write_pending()
+
+    def _write_pending(self) -> None:
+        while self._current < len(self._pending) and self._pending[self._current]:
+            token = self._pending[self._current].pop(0)
+            text = f"{'' if self._is_fresh else ','}{token.id}" if token.text is None else token.text
+            sys.stdout.write("\n" * (self._is_fresh and self._current > 0))
+            sys.stdout.write(_CONTROLS.sub(lambda found: printable(found[0]), text))
+            self._is_fresh = False
+            if token.is_last:
+                self._end_answer()
+        sys.stdout.flush()
+
+    def _end_answer(self) -> None:
+        print()
+        self._current, self._is_fresh = self._current + 1, True
+
+
+def _ids(text: str) -> list[int]:
+    try:
+        return [int(word) for word in text.strip("[] ").replace(",", " ").split()]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"expected whole numbers such as 1,2,3, not {text!r}") from None

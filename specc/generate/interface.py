@@ -1,0 +1,99 @@
+"""The calls that a folder's decoder takes."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from specc.bundle.ports import part_of
+from specc.errors import SpeccError
+from specc.runtime.schedule import Program
+from specc.schemas.bundle_pb2 import Bundle, Requirement, Tensor
+
+
+class Variant(NamedTuple):
+    """A program's lengths, each `None` where it is symbolic."""
+
+    number: int  # among the programs
+    batch: int | None
+    new: int | None
+    past: int | None
+    total: int | None  # the mask's
+
+
+class Interface:
+    """Raises if the programs are no decoder's, or cannot take one token at a time."""
+
+    def __init__(self, programs: Sequence[Program]) -> None:
+        self.programs, self.manifest, self.place = programs, programs[0].manifest, str(programs[0].folder)
+        self.decoder = self.manifest.decoder
+        self._refuse_others()
+        self.vocabulary = tensor_named(self.manifest.outputs, self.decoder.logits).shape[-1].size
+        variants = [self._variant(number, program.manifest) for number, program in enumerate(programs)]
+        steps = [variant for variant in variants if variant.new in (None, 1) and self._can_continue(variant)]
+        if not steps:
+            fix = "give `export` --max-length, or compile with its lengths left symbolic"
+            raise SpeccError("this decoder cannot take one token after another", fix, place=self.place)
+        self._variants = [variant for variant in variants if self._can_continue(variant)]
+        self._steps = sorted(steps, key=lambda variant: (variant.batch or 0, -(variant.total or 0)))
+
+    def variants_for(self, prompts: int) -> list[Variant]:
+        """Those of one batch size, widest first. The last takes a single token."""
+        step = next((it for it in self._steps if (it.batch or prompts) >= prompts), None)
+        step = step or max(self._steps, key=lambda variant: variant.batch or 0)
+        wider = (it for it in self._variants if it.batch == step.batch and (it.new or 0) > 1)
+        return [*sorted((it for it in wider if it.total == step.total), key=lambda it: -(it.new or 0)), step]
+
+    def longest(self, prompts: int) -> int | None:
+        """The most tokens that the graphs take."""
+        limits = self.decoder.longest, self.variants_for(prompts)[-1].total, *(n.at_most for n in self._length_needs())
+        return min(filter(None, limits), default=None)
+
+    @property
+    def is_shared(self) -> bool:
+        return all(cache.is_shared for cache in self.decoder.caches)
+
+    @property
+    def takes_left_padding(self) -> bool:
+        decoder = self.decoder
+        has_both = bool(decoder.mask and decoder.positions) and not decoder.counts_tokens
+        return has_both and len(tensor_named(self.manifest.inputs, decoder.positions).shape) == 2
+
+    def _refuse_others(self) -> None:
+        if self.decoder.obstacle:
+            raise SpeccError(f"cannot generate from this decoder: {self.decoder.obstacle}", place=self.place)
+        if not self.decoder.caches:
+            raise SpeccError(
+                "this is no decoder: it does not take a KV cache and give it back with the new tokens added",
+                "export the model with its cache; a decoder that an earlier specc compiled must be compiled again",
+                place=self.place,
+            )
+        parts = (part_of(it) for rank in self.manifest.ranks for it in rank.outputs if it.name == self.decoder.logits)
+        if any(need.multiple_of > 1 for need in self._length_needs()) or any(any(part[1:-1]) for part in parts):
+            fix = "compile it with --tp, --dp, --pp or --auto"
+            raise SpeccError("this plan splits the tokens, so it cannot take one at a time", fix, place=self.place)
+
+    def _length_needs(self) -> list[Requirement]:
+        batch = tensor_named(self.manifest.inputs, self.decoder.tokens).shape[0].symbol
+        return [need for need in self.manifest.requires if need.dim != batch]
+
+    def _variant(self, number: int, manifest: Bundle) -> Variant:
+        def size(name: str, dim: int) -> int | None:
+            length = tensor_named(manifest.inputs, name).shape[dim] if name else Tensor.Length()
+            return length.size if length.HasField("size") else None
+
+        tokens, cache = self.decoder.tokens, min(self.decoder.caches, key=lambda cache: cache.window)
+        past = None if cache.window else size(cache.past, cache.axis)
+        return Variant(number, size(tokens, 0), size(tokens, 1), past, size(self.decoder.mask, 1))
+
+    def _can_continue(self, variant: Variant) -> bool:
+        """A cache of fixed length must have room for the mask, or else be a window that padding fills."""
+        if self.decoder.span:
+            return True
+        if variant.past is None:
+            return variant.total is None or self.is_shared
+        if self.is_shared:
+            return variant.total == variant.past
+        return self.takes_left_padding and variant.total == variant.past + (variant.new or -1)
+
+
+def tensor_named(tensors: Sequence[Tensor], name: str) -> Tensor:
+    return next(tensor for tensor in tensors if tensor.name == name)

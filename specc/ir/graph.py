@@ -1,0 +1,383 @@
+"""The graph that the compiler works on. It is onnx-ir's, with symbolic sizes and lazy constants on its values."""
+
+import math
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
+
+import onnx
+import onnx_ir
+from onnx import TensorProto
+
+from specc.errors import SpeccError
+from specc.ir.constant import Array, Constant, numpy_type, stored_bytes
+from specc.ir.names import fresh
+from specc.ir.schema import RANDOM, input_positions
+from specc.ir.source.model import Source
+from specc.layout.size import Shape, Size, Symbol, UndecidableError, evaluate, product, shape_text, symbols
+
+HALVES = frozenset([TensorProto.FLOAT16, TensorProto.BFLOAT16])
+FLOATS = HALVES | {TensorProto.FLOAT, TensorProto.DOUBLE}
+
+# Parameters that are lists, though onnxruntime may take them in a tensor of any rank.
+LISTS = frozenset(["axes", "ends", "pads", "repeats", "scales", "shape", "sizes", "starts", "steps"])
+
+
+INDEX_TYPES = (TensorProto.INT64, TensorProto.INT32)
+_MOST_INDICES = 256
+_MOST_SCALES = 8
+
+
+def is_small(dtype: int, shape: Sequence[Size | None] | None) -> bool:
+    """Whether a tensor could be a shape, a list of axes or a scale, and so is worth knowing while compiling."""
+    if shape is None or not all(isinstance(length, int) for length in shape):
+        return False
+    elements = math.prod(shape)  # type: ignore[arg-type]
+    if dtype in (*INDEX_TYPES, TensorProto.BOOL):
+        return elements <= _MOST_INDICES
+    is_native = dtype not in (TensorProto.UNDEFINED, TensorProto.STRING) and numpy_type(dtype).kind in "fiu"
+    return is_native and len(shape) <= 1 and elements <= _MOST_SCALES
+
+
+class Use(NamedTuple):
+    node: "Node"
+    operand: int  # a position in `node.reads`
+
+    @property
+    def is_list(self) -> bool:
+        """Whether the node reads the operand as a list of settings, such as axes or scales."""
+        positions = {} if self.node.domain else input_positions(self.node.op, self.node.opset)
+        return any(index == self.operand and name in LISTS for name, index in positions.items())
+
+
+class Value(onnx_ir.Value):
+    """An input, a constant, a list of sizes that shape folding worked out, or a node's result."""
+
+    __slots__ = (
+        "constant", "container", "declared", "dtype", "from_weights", "is_weight", "known", "owner", "readers", "sizes",
+    )  # fmt: skip
+    name: str
+    dtype: int  # type: ignore[assignment]
+
+    def __init__(
+        self,
+        name: str,
+        dtype: int = TensorProto.UNDEFINED,
+        sizes: Shape | None = None,
+        container: onnx.TypeProto | None = None,
+    ) -> None:
+        super().__init__(name=name)
+        self.dtype, self.sizes = dtype, sizes
+        self.container = container  # the type of a sequence, map or optional, which has no `dtype`
+        self.declared: onnx.TypeProto | None = None  # what the file says, which may be stale
+        self.owner: Node | None = None
+        self.constant: Constant | None = None
+        self.known: Array | None = None  # the elements, if few; of dtype object if some are symbolic sizes
+        self.from_weights = False  # a constant, or computed from constants alone
+        self.is_weight = False  # that, an input that is used as a weight, or the experts that were picked from either
+        self.readers: list[Use] = []  # as of the last `Graph.refresh`
+
+    def store(self, constant: Constant) -> "Value":
+        """Makes this value that constant."""
+        self.dtype, self.sizes, self.constant = constant.dtype, constant.shape, constant
+        self.from_weights = self.is_weight = True
+        self.known = constant.array() if is_small(constant.dtype, constant.shape) else None
+        return self
+
+    @property  # type: ignore[misc]
+    def shape(self) -> Any:  # type: ignore[override]
+        """`sizes`, as onnx-ir has shapes."""
+        return None if self.sizes is None else onnx_ir.Shape([n if isinstance(n, int) else str(n) for n in self.sizes])
+
+    @property
+    def dims(self) -> Shape:
+        """The dimensions that a layout covers: none where even the rank is unknown."""
+        return self.sizes or ()
+
+    @property
+    def rank(self) -> int:
+        return len(self.dims)
+
+    @property
+    def symbols(self) -> Iterator[Symbol]:
+        """Those of its lengths, and of its elements where they are sizes."""
+        elements = self.known.flat if self.known is not None and self.constant is None else ()
+        return (atom for size in (*self.dims, *elements) if not isinstance(size, int) for atom in symbols(size))
+
+    @property
+    def is_fixed(self) -> bool:
+        """Whether a rank can have any part of it without computing or receiving anything."""
+        return self.constant is not None or self.known is not None
+
+    @property
+    def is_read(self) -> bool:
+        return bool(self.readers) or self.is_graph_output()
+
+    @property
+    def nbytes(self) -> int:
+        """With unbound dimensions at their assumed length."""
+        return stored_bytes(self.dtype, evaluate(product(self.dims))) if self.dtype else 0
+
+    @property
+    def type_name(self) -> str:
+        return numpy_type(self.dtype).name if self.dtype else ""
+
+    def __repr__(self) -> str:
+        return f"{self.name} {shape_text(self.sizes)}"
+
+    __str__ = __repr__
+
+
+class Attribute(onnx_ir.Attr):
+    """Keeps the proto that it was read from, since most are written out unchanged. A subgraph has none."""
+
+    __slots__ = ("plain", "proto")
+    __eq__, __hash__ = object.__eq__, object.__hash__  # the reader makes one for all that are equal
+
+    def __init__(self, name: str, value: Any, proto: onnx.AttributeProto | None = None) -> None:
+        super().__init__(name, onnx_ir.AttributeType(proto.type if proto else onnx.AttributeProto.GRAPH), value)
+        self.proto, self.plain = proto, value  # onnx-ir makes a tuple of a list, which then equals no list
+
+
+class Node(onnx_ir.Node):
+    """An optional operand or result that is left out is `None` in `reads` and `writes`."""
+
+    __slots__ = (
+        *("attrs", "calls", "captured", "op", "opset", "origin", "path", "reads", "settings", "signature"),
+        *("operands", "results", "source", "subgraphs", "writes"),
+    )
+    name: str
+    inputs: tuple[Value | None, ...]
+    graph: "Graph"
+
+    def __init__(
+        self,
+        name: str,
+        op: str,
+        domain: str,
+        opset: int,
+        inputs: Sequence[Value | None],
+        writes: Sequence[Value | None],
+        attributes: Sequence[Attribute] = (),
+    ) -> None:
+        super().__init__(domain, op, inputs, attributes, outputs=[value or Value("") for value in writes], name=name)
+        self.op, self.opset, self.writes = op, opset, tuple(writes)
+        self.attrs = {attribute.name: attribute.plain for attribute in attributes}
+        self.settings = tuple(attributes)
+        self.subgraphs: list[Graph] = [attribute.value for attribute in attributes if attribute.proto is None]
+        self.path = ""  # the module that it came from, as `encoder.layer.0.output.dense`
+        self.source: onnx.NodeProto | None = None  # for its metadata
+        self.origin = self  # the node of the source model that it does the work of
+        self.calls: tuple[Call, ...] = ()  # the functions that it was inlined from
+        self.signature: Hashable = None  # equal for nodes that differ only in names and large weights
+        self.results = list(filter(None, writes))
+        for value in self.results:
+            value.owner = self
+        self.set_captured(())
+
+    def set_captured(self, values: tuple[Value, ...]) -> None:
+        """They are what its subgraphs read from outside, and end `reads`. `operands` is that without the gaps."""
+        self.captured, self.reads = values, self.inputs + values
+        self.operands = list(filter(None, self.reads))
+
+    @property
+    def is_random(self) -> bool:
+        return self.op in RANDOM or any(inner.is_random for graph in self.subgraphs for inner in graph)
+
+    def replace_input_with(self, index: int, value: Any) -> None:
+        super().replace_input_with(index, value)
+        self.set_captured(self.captured)
+
+    def write(self, index: int, value: Value) -> None:
+        """Makes `value` a result of this node. It keeps its name and its readers, whatever gave it before."""
+        self.writes = (*self.writes[:index], value, *self.writes[index + 1 :])
+        self.results = list(filter(None, self.writes))
+        self._outputs = (*self._outputs[:index], value, *self._outputs[index + 1 :])
+        value._producer, value._index, value.owner = self, index, self
+        self.signature = None  # the value has yet to get its type
+
+    def capture(self) -> None:
+        """Finds what its subgraphs read from outside."""
+        for graph in self.subgraphs:
+            graph.refresh()
+        self.set_captured(tuple(dict.fromkeys(value for graph in self.subgraphs for value in graph.outer_values())))
+
+    def slot(self, result: Value) -> int:
+        """Its position along `reads + writes`."""
+        return len(self.reads) + self.writes.index(result)
+
+    def has_input(self, index: int) -> bool:
+        return index < len(self.inputs) and self.inputs[index] is not None
+
+    def input(self, index: int = 0) -> Value:
+        value = self.inputs[index] if index < len(self.inputs) else None
+        if value is None:
+            raise UndecidableError
+        return value
+
+    def output(self, index: int = 0) -> Value:
+        value = self.writes[index] if index < len(self.writes) else None
+        if value is None:
+            raise UndecidableError
+        return value
+
+    def parameter(self, name: str, default: Any = None) -> Any:
+        """An attribute, or the elements of the input that replaced it in this opset.
+
+        Raises `UndecidableError` if only running the model would tell.
+        """
+        index = input_positions(self.op, self.opset, self.domain).get(name)
+        if index is None or not self.has_input(index):
+            return self.attrs.get(name, default)
+        known = self.input(index).known
+        if known is None:
+            raise UndecidableError
+        return (known.reshape(-1) if name in LISTS else known).tolist()
+
+    def axis(self, default: int = 0, name: str = "axis") -> int:
+        """An axis of the first operand, counted from the front."""
+        axis = self.parameter(name, default)
+        axis = axis[0] if isinstance(axis, list) else axis
+        return int(axis + self.input().rank if axis < 0 else axis)
+
+    def __repr__(self) -> str:
+        return f'node "{self.name}" ({self.op})'
+
+    __str__ = __repr__
+
+
+@dataclass(eq=False)
+class Call:
+    """A function that was inlined. Its operands and results pass through values of their own, to be annotated."""
+
+    name: str
+    op: str
+    path: str
+    arguments: list[str]  # the names of the values that `inputs` are copies of
+    inputs: list[Value] = field(default_factory=list)
+    writes: list[Value] = field(default_factory=list)
+    body: list[Node] = field(default_factory=list)
+
+    def __repr__(self) -> str:
+        return f'node "{self.name}" ({self.op})'
+
+
+class Graph(onnx_ir.Graph):
+    """A model's graph, or the body of one of its nodes. A pass that edits it calls `refresh` when it is done."""
+
+    inputs: list[Value]  # type: ignore[assignment]
+    outputs: list[Value]  # type: ignore[assignment]
+
+    def __init__(self, source: Source, opsets: Mapping[str, int], name: str = "", parent: "Graph | None" = None):
+        super().__init__((), (), nodes=(), name=name)
+        self.source, self.opsets, self.parent = source, dict(opsets), parent
+        self.values: dict[str, Value] = {}  # dead ones too: a spec may name them
+        self.taken: dict[str, int] = parent.taken if parent else {}  # every name in the model
+        self.shared: dict[Hashable, Any] = parent.shared if parent else {}  # what repeated layers work out once
+        self.nodes: list[Node] = []  # producers first
+        self.calls: list[Call] = []
+        self.removed: list[Node] = []  # replaced, folded or unused, but still there for a spec to name
+        self.kept: set[Node | Value] = set()  # annotated, so that no pass may replace or drop them
+        self.tensor_ranks = 1  # the size of the mesh axis `tp`
+        self.deals_experts = False  # the plan is to give ranks whole experts
+        self.defaults: list[Value] = []  # inputs with a stored value; one that is `known` is folded in
+        self.longest: dict[str, int] = {}  # what the graph takes some symbols never to exceed
+        self.batch_aliases: dict[str, Size] = {}  # the model's other names for the batch
+        self.broadcasts_rows = False  # one row of an input stands for the whole batch
+
+    if TYPE_CHECKING:
+
+        def __iter__(self) -> Iterator[Node]: ...
+
+        def subgraphs(self) -> Iterator["Graph"]: ...
+
+    def __bool__(self) -> bool:
+        return True  # a sequence with no nodes would not be
+
+    def define(self, value: Value) -> Value:
+        if self.values.setdefault(name := value.name, value) is not value:
+            raise SpeccError(f'two values are named "{name}"')
+        self.taken.setdefault(name, 0)
+        return value
+
+    def find(self, name: str) -> Value | None:
+        """Here, or in a graph around this one."""
+        return self.values.get(name) or (self.parent.find(name) if self.parent else None)
+
+    def rename(self, value: Value, name: str) -> None:
+        del self.values[value.name]
+        value.name = name
+        self.define(value)
+
+    def replace_output(self, old: Value, new: Value) -> None:
+        """`new` takes its place and its name."""
+        self.outputs[self.outputs.index(old)], name = new, old.name
+        self.rename(old, fresh(self.taken, name))
+        self.rename(new, name)
+
+    def retire(self, nodes: Sequence[Node]) -> None:
+        """Removes the nodes, for a pass that does nothing else."""
+        if nodes:
+            self.remove(nodes)
+            self.removed += nodes
+            self.refresh()
+
+    def detach(self, value: Value) -> None:
+        """Frees a value from the node that gave it."""
+        value._producer = value._index = value.owner = None
+
+    def refresh(self) -> None:
+        """Brings `nodes`, every value's `readers` and all that follows from them up to date."""
+        self.nodes = cast(list[Node], list(self))
+        for cached in ("heirs", "origins", "position"):
+            self.__dict__.pop(cached, None)
+        for value in self.values.values():
+            value.readers = []
+        for call in self.calls:
+            call.body = []
+        for node in self.nodes:
+            if node.subgraphs:
+                node.capture()
+            for call in node.calls:
+                call.body.append(node)
+            for index, read in enumerate(node.reads):
+                if read and (not self.parent or self.values.get(read.name) is read):
+                    read.readers.append(Use(node, index))
+
+    def outer_values(self) -> Iterator[Value]:
+        """Those of the graphs around it that it reads."""
+        return (value for node in self for value in node.operands if self.values.get(value.name) is not value)
+
+    @cached_property
+    def position(self) -> dict[Node, int]:
+        return {node: index for index, node in enumerate(self.nodes)}
+
+    @cached_property
+    def heirs(self) -> dict[object, list[Node]]:
+        """For each node that a pass replaced, those that do its work under other names."""
+        heirs: dict[object, list[Node]] = {}
+        for node in (node for node in self.nodes if node.origin is not node and node.name != node.origin.name):
+            heirs.setdefault(node.origin, []).append(node)
+        return heirs
+
+    @cached_property
+    def origins(self) -> dict[Symbol, tuple[Value, int]]:
+        """The first dimension that each symbol is the length of."""
+        origins: dict[Symbol, tuple[Value, int]] = {}
+        seen: set[Shape | None] = set()
+        for value in (*self.inputs, *(value for node in self.nodes for value in node.writes)):
+            if value and value.sizes not in seen:
+                seen.add(value.sizes)
+                for dim, length in enumerate(value.dims):
+                    origins.update((atom, (value, dim)) for atom in symbols(length) if atom not in origins)
+        return origins
+
+    def weights(self) -> Iterator[Value]:
+        """The constants in use, apart from small ones such as shapes and scales."""
+        return (value for value in self.values.values() if value.constant and value.known is None and value.readers)
+
+    @property
+    def symbolic_dims(self) -> list[str]:
+        """The names of the inputs' dimensions that are not bound."""
+        return [atom.name for atom in self.origins if atom.kind == "input"]

@@ -1,0 +1,1 @@
+"""The types, shapes and small elements of a node's results, as onnxruntime gives them."""

@@ -1,0 +1,26 @@
+"""How MoE and QMoE route tokens, in plain operators."""
+
+from onnx import TensorProto
+
+from specc.ir.builder import Builder
+from specc.ir.graph import Node
+
+ROUTER_WEIGHTS = 14  # among QMoE's operands
+
+
+def route(emit: Builder, node: Node, scores: str, weights: str, dtype: int) -> tuple[str, str]:
+    """Each token's experts, and their shares of its result, as on the CPU: there QMoE always normalises a softmax.
+
+    Of equal scores, the operator takes the later expert.
+    """
+    last, scores = node.input(1).dims[1] - 1, emit.cast(scores, node.input(1).dtype, TensorProto.FLOAT)
+    backwards = emit.op("Slice", scores, starts=[-1], ends=[-last - 2], axes=[1], steps=[-1])
+    chosen = emit.op("Sub", emit.scalar(last), emit.ops(2, "TopK", backwards, K=[node.parameter("k", 1)])[1])
+    if weights:
+        shares = emit.cast(weights, node.input(ROUTER_WEIGHTS).dtype, TensorProto.FLOAT)
+    else:
+        shares = emit.op("Softmax", scores, axis=1)
+    shares = emit.op("GatherElements", shares, chosen, axis=1)
+    if node.parameter("normalize_routing_weights") or (node.op == "QMoE" and not weights):
+        shares = emit.op("Div", shares, emit.op("ReduceSum", shares, axes=[1]))
+    return chosen, emit.cast(shares, TensorProto.FLOAT, dtype)

@@ -1,0 +1,1 @@
+"""Passes that turn the exporters' many spellings of one idea into one form."""

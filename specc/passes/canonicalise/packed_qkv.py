@@ -1,0 +1,46 @@
+"""One product that gives queries, keys and values side by side becomes three.
+
+With grouped queries their widths differ, so the heads are no factor of the packed dimension, and no layout could
+split it by head. Equal widths are three times a factor, and stay packed.
+"""
+
+from collections.abc import Mapping
+
+from specc.ir.graph import Graph, Node, Value
+from specc.layout.size import UndecidableError, evaluate
+from specc.passes.canonicalise.parts import computed_part, last_axis_parts
+from specc.passes.rewrite import Editor, rewrite
+
+
+def split_packed_qkv(graph: Graph) -> bool:
+    return rewrite(graph, _from_three_products)
+
+
+def _from_three_products(emit: Editor, node: Node) -> list[str] | None:
+    try:
+        if node.op == "GroupQueryAttention" and not node.has_input(1):
+            heads, groups, packed = node.attrs["num_heads"], node.attrs["kv_num_heads"], node.input()
+            size = evaluate(packed.dims[-1]) // (heads + 2 * groups)
+            parts = [
+                range(heads * size),
+                *(range((heads + n) * size, (heads + n + groups) * size) for n in (0, groups)),
+            ]
+            return emit.again(node, *_products(emit, node, dict(zip("qkv", parts, strict=True))), label="unpacked")
+        if node.op in ("Split", "Slice") and len(parts := _parts_read(node.input())) == 3:
+            labels = dict(zip(sorted(parts, key=lambda part: part.start), "qkv", strict=True))
+            if len(set(map(len, parts))) == 2:
+                return _products(emit, node, {labels[part]: part for part in last_axis_parts(node)})
+    except UndecidableError:
+        pass
+    return None
+
+
+def _parts_read(value: Value) -> list[range]:
+    return [part for reader, _ in value.readers for part in last_axis_parts(reader)]
+
+
+def _products(emit: Editor, node: Node, parts: Mapping[str, range]) -> list[str]:
+    packed = node.input()
+    if node in emit.graph.kept or packed.from_weights or (node.op != "Slice" and len(packed.readers) > 1):
+        raise UndecidableError
+    return [computed_part(emit, packed, packed.rank - 1, part, label) for label, part in parts.items()]

@@ -1,0 +1,73 @@
+"""The passes that every model goes through, in order."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+
+from specc.errors import SpeccError
+from specc.ir.graph import Graph
+from specc.ir.read import read_model
+from specc.ir.source.model import ModelLike, Source, open_model
+from specc.ir.text import graph_text
+from specc.ir.weights import mark_weight_inputs
+from specc.layout.size import Size
+from specc.passes.canonicalise.blocks import free_quantized_blocks
+from specc.passes.canonicalise.experts import stack_experts
+from specc.passes.canonicalise.lengths import forget_branch_shapes, spell_out_lengths
+from specc.passes.canonicalise.loops import unroll_short_loops
+from specc.passes.canonicalise.masks import look_up_masks_by_row
+from specc.passes.canonicalise.packed_qkv import split_packed_qkv
+from specc.passes.canonicalise.sequences import resolve_sequences
+from specc.passes.dump import dump
+from specc.passes.fold import fold_constants, infer_shapes, remove_dead_nodes
+from specc.passes.inline import inline_branches, inline_functions
+
+Pass = Callable[[Graph], object]
+
+LOADING: Sequence[Pass] = (
+    inline_functions,
+    mark_weight_inputs,
+    infer_shapes,
+    unroll_short_loops,
+    resolve_sequences,
+    inline_branches,
+    forget_branch_shapes,
+    spell_out_lengths,
+    look_up_masks_by_row,
+    fold_constants,
+    remove_dead_nodes,
+)
+
+# For a rank's graph, which was made from one that had been through the others.
+RELOADING: Sequence[Pass] = (inline_functions, infer_shapes, fold_constants, remove_dead_nodes)
+
+# Each tells whether it changed the graph. They come after `LOADING`, once the spec has said what must stay.
+CANONICALISING: Sequence[Pass] = (split_packed_qkv, stack_experts, free_quantized_blocks)
+
+
+def load_graph(
+    model: ModelLike | Source,
+    dims: Mapping[str, Size] | None = None,
+    fix: Mapping[str, str] | None = None,
+    variables: Collection[str] = (),
+    passes: Sequence[Pass] = LOADING,
+) -> Graph:
+    """Reads a model. See `read_model` for `dims`, `fix` and `variables`."""
+    source = open_model(model)
+    try:
+        graph = read_model(source, dims or {}, fix or {}, variables)
+        dump("read_model", graph_text, graph)
+        for run in passes:
+            run(graph)
+            dump(run.__name__, graph_text, graph)
+    except SpeccError as error:
+        for fault in error.faults:
+            fault.place = fault.place or source.place
+        raise
+    return graph
+
+
+def canonicalise(graph: Graph) -> None:
+    for run in CANONICALISING:
+        if run(graph):
+            fold_constants(graph)
+            remove_dead_nodes(graph)
+        dump(run.__name__, graph_text, graph)

@@ -1,0 +1,248 @@
+"""The cost model's times for a plan's parts, remembered because layers repeat."""
+
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import NamedTuple
+
+import numpy as np
+
+from specc.cost.hardware import Hardware
+from specc.cost.work import WorkCounter, copying
+from specc.ir.collectives import Collective
+from specc.ir.constant import bits_of
+from specc.ir.graph import Node, Value
+from specc.layout.layout import Layout
+from specc.layout.mesh import Axis, count_of
+from specc.layout.size import Shape
+from specc.plan.plan import Plan
+from specc.plan.reshard.planner import Resharder
+from specc.plan.reshard.steps import RankArray, ReshardStep, in_stage
+from specc.plan.schedule.actions import Action, Communication, Compute, Reshard, ShardedValue, StageSend, inner_steps
+from specc.rules.rule import Rule
+
+
+class CostModel:
+    """Each time is in seconds, and is that of the busiest rank unless a rank is given.
+
+    With `calls`, each a share and the lengths of such a call, a time is their mean. Sizes are still at `lengths`.
+    """
+
+    def __init__(
+        self,
+        hardware: Hardware,
+        resharder: Resharder,
+        lengths: Mapping[str, int] | None = None,
+        calls: Sequence[tuple[float, Mapping[str, int]]] = (),
+    ) -> None:
+        self.hardware, self.resharder, self.devices = hardware, resharder, resharder.devices
+        self.counter = WorkCounter(lengths)
+        self._calls = [(share, WorkCounter(own)) for share, own in calls] or [(1, self.counter)]
+        self._known: dict[Hashable, float] = {}
+
+    def mean(self, measure: Callable[[WorkCounter], float]) -> float:
+        return sum(share * measure(counter) for share, counter in self._calls)
+
+    def compute(self, node: Node, rule: Rule, assignment: Layout, rank: int = 0) -> float:
+        key = (rule, assignment, rank, node.results[0].from_weights)
+        if key not in self._known:
+            seconds = self.hardware.compute_seconds
+            self._known[key] = self.mean(lambda counter: seconds(counter.work(node, rule, assignment, rank)))
+        return self._known[key]
+
+    def exchanges(self, node: Node, rule: Rule, assignment: Layout) -> float:
+        """The node's own halo and statistics."""
+        return sum(self.step(step, shape, dtype) for shape, dtype, step in inner_steps(node, rule, assignment))
+
+    def step(self, step: ReshardStep, shape: Shape, dtype: int) -> float:
+        key = (step.op, step.source, step.target, step.transfer, shape, dtype)
+        if key not in self._known:
+            self._known[key] = self.mean(partial(self._step, step, shape, bits_of(dtype) / 8))
+        return self._known[key]
+
+    def _step(self, step: ReshardStep, shape: Shape, width: float, counter: WorkCounter) -> float:
+        if step.op == "Slice" or (step.transfer and step.transfer.is_local):
+            return self.hardware.compute_seconds(copying(counter.elements(step.target, shape) * width))
+        received, axes = float(step.received(shape, self.devices, counter.lengths).max()) * width, step.axes
+        return self.hardware.transfer_seconds(step.op, count_of(axes), received, self.hardware.link(axes, self.devices))
+
+    def start(self, step: ReshardStep) -> float:
+        """What a collective takes even with nothing to move. A bucket pays it once."""
+        return self.hardware.transfer_seconds(
+            step.op, count_of(step.axes), 0, self.hardware.link(step.axes, self.devices)
+        )
+
+    def reshard(self, value: Value, source: Layout, target: Layout) -> float:
+        return sum(
+            self.step(step, value.dims, value.dtype) for step in self.resharder.route(value.dims, source, target)
+        )
+
+    def stage_send(self, value: Value, layout: Layout, stages: Axis) -> float:
+        link = self.hardware.link([stages], self.devices)
+        return self.hardware.transfer_seconds(Collective.RECV, 2, self.moved_bytes(value, layout), link)
+
+    def moved_bytes(self, value: Value, layout: Layout) -> float:
+        return self.mean(lambda counter: counter.bytes(value, layout))
+
+
+class Span(NamedTuple):
+    """A stretch of a stage's time: a transfer, or else the rest of an action. A Recv also occupies its sender."""
+
+    action: Action
+    communication: Communication | None
+    stage: int
+    start: float
+    seconds: float
+
+
+class Lifetime(NamedTuple):
+    """`first` and `last` are positions among the plan's actions."""
+
+    held: ShardedValue
+    first: int
+    last: int
+    size: float
+
+
+@dataclass(frozen=True, eq=False)
+class PlanCost:
+    """For one call. Times are in seconds, and sizes in bytes."""
+
+    plan: Plan
+    cost_model: CostModel
+
+    @cached_property
+    def timeline(self) -> list[Span]:
+        """In the order of the program. Its transfers are `plan.communications`, in order."""
+        now, spans = [self.cost_model.hardware.segment_seconds] * self.plan.stage_axis.size, []
+        for action in self.plan.actions:
+            stage = _stage(action)
+            if isinstance(action, StageSend):
+                now[stage] = max(now[stage], now[action.source.stage])
+            for communication, seconds in self._parts(action):
+                spans.append(Span(action, communication, stage, now[stage], seconds))
+                now[stage] += seconds
+            if isinstance(action, StageSend):
+                now[action.source.stage] = now[stage]
+        return spans
+
+    def _parts(self, action: Action) -> Iterator[tuple[Communication | None, float]]:
+        cost_model, transfers = self.cost_model, 0.0
+        for each in action.communications():
+            if isinstance(action, StageSend):
+                seconds = cost_model.stage_send(each.value, action.source.layout, self.plan.stage_axis)
+            else:
+                seconds = cost_model.step(each.step, each.shape, each.dtype)
+                seconds -= cost_model.start(each.step) if each.joins else 0
+            transfers += seconds
+            yield each, seconds
+        if isinstance(action, Compute):
+            yield None, cost_model.compute(action.node, action.rule, action.assignment)
+        elif isinstance(action, Reshard) and not action.joins:
+            value = action.source.value
+            if (
+                rest := sum(cost_model.step(step, value.dims, action.dtype(step.source)) for step in action.route)
+                - transfers
+            ) > 0:
+                yield None, rest
+
+    @property
+    def latency(self) -> float:
+        """From the inputs to the last output."""
+        return max(
+            (span.start + span.seconds for span in self.timeline), default=self.cost_model.hardware.segment_seconds
+        )
+
+    @cached_property
+    def period(self) -> float:
+        """The time of the busiest stage: a full pipeline finishes a call this often."""
+        return float((self.compute + self.transfers).max())
+
+    @cached_property
+    def compute(self) -> RankArray:
+        """Each rank's time in its segments."""
+        alike = [self.cost_model.hardware.segment_seconds] * self.plan.stage_axis.size
+        total = np.zeros(self.plan.mesh.devices)
+        for action, communication, stage, _, seconds in self.timeline:
+            if communication is None and isinstance(action, Compute) and _is_uneven(action.assignment):
+                each = [
+                    self.cost_model.compute(action.node, action.rule, action.assignment, r) for r in range(len(total))
+                ]
+                total += self._in_stage(stage) * each
+            elif communication is None:
+                alike[stage] += seconds
+        return total + self._by_stage(alike)
+
+    @cached_property
+    def transfers(self) -> RankArray:
+        """Each rank's time in collectives, Send and Recv, without waiting."""
+        total = [0.0] * self.plan.stage_axis.size
+        for action, communication, stage, _, seconds in self.timeline:
+            total[stage] += seconds if communication else 0
+            if isinstance(action, StageSend):
+                total[action.source.stage] += seconds
+        return self._by_stage(total)
+
+    @cached_property
+    def weights(self) -> RankArray:
+        return self.plan.weight_bytes()
+
+    @cached_property
+    def lifetimes(self) -> list[Lifetime]:
+        """Of the activations. Inputs live from the start, and outputs to the end."""
+        first: dict[ShardedValue, int] = {}
+        last: dict[ShardedValue, int] = {}
+        for position, action in enumerate(self.plan.actions):
+            read, made = _operands_and_results(action)
+            for held in made:
+                first.setdefault(held, position)
+            last.update((held, position) for held in read + made)
+        last.update((held, len(self.plan.actions)) for held in self.plan.outputs)
+        return [
+            Lifetime(held, first.get(held, 0), position, self.cost_model.counter.bytes(held.value, held.layout))
+            for held, position in last.items()
+            if held in first or not held.value.is_fixed
+        ]
+
+    @cached_property
+    def live_bytes(self) -> RankArray:
+        """By stage and action. A stage's largest rank stands for all, so uneven pieces count as the longest."""
+        changes = np.zeros((self.plan.stage_axis.size, len(self.plan.actions) + 2))
+        for held, first, last, size in self.lifetimes:
+            changes[held.stage, first] += size
+            changes[held.stage, last + 1] -= size
+        return changes.cumsum(axis=1)
+
+    @cached_property
+    def activations(self) -> RankArray:
+        """The most that each rank has live at once."""
+        return self._by_stage(list(self.live_bytes.max(axis=1)))
+
+    @property
+    def memory(self) -> RankArray:
+        return self.weights + self.activations
+
+    def _in_stage(self, stage: int) -> RankArray:
+        return in_stage(self.plan.stage_axis, stage, self.plan.mesh.devices)
+
+    def _by_stage(self, amounts: list[float]) -> RankArray:
+        return np.array([amounts[self.plan.stage_axis.coordinate(rank)] for rank in range(self.plan.mesh.devices)])
+
+
+def price(plan: Plan, hardware: Hardware | None = None, lengths: Mapping[str, int] | None = None) -> PlanCost:
+    """By default on the plan's own hardware, with unbound dimensions at their assumed length."""
+    return PlanCost(plan, CostModel(hardware or plan.hardware, Resharder(plan.mesh.devices, plan.collectives), lengths))
+
+
+def _stage(action: Action) -> int:
+    return action.stage if isinstance(action, Compute) else action.target.stage
+
+
+def _is_uneven(layout: Layout) -> bool:
+    return any(not cut.is_even for cuts in layout.dims for cut in cuts)
+
+
+def _operands_and_results(action: Action) -> tuple[list[ShardedValue], list[ShardedValue]]:
+    if isinstance(action, Compute):
+        return list(filter(None, action.operands)), list(filter(None, action.results))
+    return [action.source], [action.target]

@@ -1,0 +1,1 @@
+"""Pipeline stages: where to cut, and which stage runs each node."""

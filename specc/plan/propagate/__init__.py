@@ -1,0 +1,1 @@
+"""Deciding how each node is split, from the constraints."""

@@ -1,0 +1,1 @@
+"""The collectives that change a tensor's layout."""

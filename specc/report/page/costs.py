@@ -1,0 +1,109 @@
+"""What costs most in a plan, and what would change it. The page opens on this."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from specc.ir.decoder import generating
+from specc.plan.cost import PlanCost, price
+from specc.report.collectives import folded_collectives
+from specc.report.summary import summary
+from specc.report.text import Json, bytes_text, common_name, counted, job_of, listed, seconds_text, times
+from specc.spec.globs import grouped
+
+_SHOWN = 3
+
+
+class Cost(NamedTuple):
+    seconds: float
+    what: str
+    remedy: str
+    row: int | None = None
+
+
+def costliest(whole: Json, rows: Sequence[Json]) -> list[Json]:
+    """Memory that does not fit comes before any time."""
+    found = sorted([*_transfers(whole, rows), *_work(rows), *_waiting(whole)], key=lambda cost: -cost.seconds)
+    cards = [
+        {"figure": f"{seconds_text(it.seconds)}, {it.seconds / whole['seconds']:.0%} of a call"} | it._asdict()
+        for it in found
+        if it.seconds > 0
+    ]
+    return [*_shortage(whole), *cards][:_SHOWN]
+
+
+def _shortage(whole: Json) -> Iterator[Json]:
+    rank, capacity = fullest_rank(whole), whole["hardware"]["memory_bytes"]
+    if whole["memory_bytes"] > capacity:
+        remedy = "Raise --tp or --pp, which split the weights."
+        if rank["activation_bytes"] > rank["weight_bytes"]:
+            remedy = "Most of it is activations: raise --dp, add --sequence-parallel, or run a smaller batch."
+        what = f"The memory of rank {rank['rank']}, which has only {bytes_text(capacity)}"
+        yield {"figure": bytes_text(whole["memory_bytes"]), "what": what, "remedy": remedy, "is_warning": True}
+
+
+def fullest_rank(whole: Json) -> Json:
+    return dict(max(whole["ranks"], key=lambda rank: rank["weight_bytes"] + rank["activation_bytes"]))
+
+
+def folded_transfers(whole: Json, rows: Sequence[Json]) -> list[list[Json]]:
+    """The collectives of repeated layers together, each with its row, costliest first."""
+    indices = [index for index, row in enumerate(rows) if row["is_transfer"]]
+    groups = folded_collectives(each | {"row": row} for each, row in zip(whole["collectives"], indices, strict=True))
+    return sorted(groups, key=lambda group: -_seconds(group))
+
+
+def _transfers(whole: Json, rows: Sequence[Json]) -> Iterator[Cost]:
+    for group in folded_transfers(whole, rows):
+        first, places = group[0], listed(place for each in group for place in each["annotations"])
+        if "sender" in rows[first["row"]]:
+            remedy = "Lower --pp, or move the cut to a smaller tensor with a node's `stage`."
+        elif first["op"] in ("AllReduce", "ReduceScatter"):
+            remedy = f"Move ranks from {places or first['axes']} to another axis, or let --auto choose."
+        else:
+            remedy = f"Give its reader {first['source']} under `inputs`" + f", or change {places}" * bool(places) + "."
+        what = f"{times(len(group), first['op'])} of {common_name(each['tensor'] for each in group)}: {first['why']}"
+        yield Cost(_seconds(group), what, remedy, first["row"])
+
+
+def _work(rows: Sequence[Json]) -> Iterator[Cost]:
+    nodes: list[Json] = [row | {"row": index} for index, row in enumerate(rows) if row["is_node"]]
+    for group in grouped(nodes, lambda row: (row["op"], job_of(row["module"], row["name"]), row["repeated"])):
+        first, remedy = group[0], "More ranks in --dp or --tp would share this work."
+        if first["repeated"]:
+            remedy = f"The ranks along {first['repeated']} repeat this work. Give it a `strategy`, or try --auto."
+        name = common_name(row["module"] or row["name"] for row in group)
+        yield Cost(_seconds(group), f"{times(len(group), first['op'])} in {name}", remedy, first["row"])
+
+
+def _waiting(whole: Json) -> Iterator[Cost]:
+    if whole["stages"] > 1:
+        what = f"Even the busiest of {counted(whole['stages'], 'stage')} waits for the others"
+        remedy = "Run with --microbatches, so that stages overlap, or lower --pp."
+        yield Cost(whole["seconds"] - whole["period_seconds"], what, remedy)
+
+
+def _seconds(group: Sequence[Json]) -> float:
+    return float(sum(each["seconds"] for each in group))
+
+
+def collectives_table(whole: Json, rows: Sequence[Json]) -> Json:
+    def cells(group: Sequence[Json]) -> list[str]:
+        first, places = group[0], listed(place for each in group for place in each["annotations"])
+        kind, name = f"{times(len(group), first['op'])} over {first['axes']}", common_name(it["tensor"] for it in group)
+        return [seconds_text(_seconds(group)), kind, bytes_text(first["bytes"]), name, places]
+
+    groups = folded_transfers(whole, rows)
+    lines = [["time", "collective", "each", "tensor", "from"], *map(cells, groups)]
+    return {"title": "Collectives, costliest first", "lines": lines, "rows": [group[0]["row"] for group in groups]}
+
+
+def calls_table(priced: PlanCost) -> Json:
+    """A decoder's two kinds of call."""
+    lines = [["call", "time", "communicating", "traffic", "memory", "at"]]
+    for name, (_, own) in zip(("prompt", "token"), generating(priced.plan.graph), strict=False):
+        lengths = {**(priced.cost_model.counter.lengths or {}), **own}
+        data = summary(call := price(priced.plan, priced.cost_model.hardware, lengths))
+        seconds = map(seconds_text, (call.latency, call.transfers.max()))
+        sizes = " ".join(f"{dim}={length}" for dim, length in lengths.items())
+        lines.append([name, *seconds, bytes_text(data["traffic"]), bytes_text(data["memory_bytes"]), sizes])
+    return {"title": "Generating", "lines": lines}

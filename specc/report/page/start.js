@@ -1,0 +1,27 @@
+// Starts the page. A package's has no plan, and so only a header and tables.
+
+function startPlan() {
+  let width;
+  onresize = () => {
+    if (width === innerWidth) return;
+    [width, sections] = [innerWidth, plan.groups.map(layerSection)];
+    drawTimeline();
+    followAddress();
+  };
+  onpopstate = followAddress;
+  byId("search").oninput = byId("only-transfers").onchange = () => {
+    const found = drawGraph();
+    byId("layers").scrollTop = 0;
+    if (plan.rows.length) select(found?.index ?? Math.max(selectedRow, 0), found ? found.held : selectedTensor, "replaceState");
+  };
+  useArrows(byId("layers"), "summary, summary button, select, .row");
+  startTimeline();
+  drawMemory();
+  drawLive(plan.fullest_stage);
+  onresize();
+}
+
+drawHeader();
+plan.tables.forEach(drawTable);
+if (plan.rows) startPlan();
+else for (const section of document.querySelectorAll(".of-plan")) section.remove();

@@ -1,0 +1,1 @@
+"""What runs segments and moves tensors on the host: onnxruntime, in one process or under MPI."""

@@ -1,0 +1,161 @@
+"""Transfers between MPI processes.
+
+MPI moves bytes from rank to rank and `arithmetic` reduces them. So every dtype works, and the results have the same
+bits as the local backend's. A transfer that is bound to a buffer is one of MPI's own persistent requests instead.
+"""
+
+import dataclasses
+import json
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from specc.errors import SpeccError
+from specc.ir.collectives import Collective
+from specc.ir.constant import Array
+from specc.layout.cut import piece_range
+from specc.runtime.backend import HostValue, Posted
+from specc.runtime.backends.arithmetic import check_operand, combined, outgoing, reduced
+from specc.runtime.backends.mpi import MpiJob, library, until
+from specc.runtime.backends.ort import to_host
+from specc.runtime.backends.wire import allocate, memory, outline
+from specc.runtime.schedule import Schedule, Transfer
+from specc.runtime.transfers import rehearse
+
+_SMALL_BYTES = 1 << 14  # below it, one round of messages costs less than two rounds of fewer bytes
+_EAGER_TRIES = 2000  # before a rank that waits offers its core to others, which costs microseconds
+_SUMMED = ("float32", "float64", "int32", "int64")  # MPI has no 16-bit floats, and its max and min drop NaN
+
+
+def rehearse_job(job: MpiJob, schedule: Schedule) -> None:
+    """Raises in every process if the ranks' schedules would deadlock."""
+    everyone = job.gather([dataclasses.astuple(transfer) for transfer in schedule.transfers])
+    with job.raise_on_all():
+        if job.rank == 0:
+            rehearse([[_restore(fields) for fields in own] for own in everyone])
+
+
+class _Persistent:
+    def __init__(self, request: Any, tries: int) -> None:
+        self._tries = range(tries)
+        self._start, self._is_done = request.Start, request.Test
+        weakref.finalize(self, request.free)
+
+    def __call__(self) -> None:
+        self._start()
+        for _ in self._tries:
+            if self._is_done():
+                return
+        until(self._is_done)
+
+
+class MpiCommunicator:
+    def __init__(self, job: MpiJob) -> None:
+        self._job, self._world, self._rank = job, job.world, job.rank
+        self._groups: dict[tuple[int, ...], Any] = {}
+        self._tries = _EAGER_TRIES if job.cores >= 1 else 0
+
+    def connect(self, schedules: Mapping[int, Schedule]) -> None:
+        rehearse_job(self._job, schedules[self._rank])
+
+    def exchange(self, posted: Mapping[int, Posted[Any]]) -> Mapping[int, HostValue]:
+        transfer, operand = posted[self._rank]
+        if transfer.op == Collective.SEND:
+            self._send(to_host(operand), transfer.group[1])
+            return {self._rank: None}
+        if transfer.op == Collective.RECV:
+            return {self._rank: self._receive(transfer.group[0])}
+        return {self._rank: self._collective(transfer, to_host(operand))}
+
+    def bind(self, transfer: Transfer, buffer: Array) -> Callable[[], None] | None:
+        if transfer.op == Collective.SEND:
+            return _Persistent(self._world.Send_init(memory(buffer), transfer.group[1]), self._tries)
+        if transfer.op == Collective.RECV:
+            return _Persistent(self._world.Recv_init(memory(buffer), transfer.group[0]), self._tries)
+        if (transfer.op, transfer.reduction) != (Collective.ALL_REDUCE, "sum") or buffer.dtype.name not in _SUMMED:
+            return None
+        if (group := transfer.group) not in self._groups:
+            self._groups[group] = self._world.Create_group(self._world.group.Incl(group))
+        return _Persistent(self._groups[group].Allreduce_init(library().IN_PLACE, buffer.reshape(-1)), self._tries)
+
+    def close(self) -> None:
+        while self._groups:
+            self._groups.popitem()[1].Free()
+
+    def _collective(self, transfer: Transfer, operand: Array) -> Array:
+        check_operand(transfer, operand)
+        if operand.dtype == object:
+            return combined(transfer, self._swap_text(transfer.group, outgoing(transfer, operand)))
+        if transfer.op == Collective.ALL_REDUCE and operand.nbytes > _SMALL_BYTES:
+            return self._all_reduce(transfer, operand)
+        sent = outgoing(transfer, operand)
+        shapes = [(rows, *operand.shape[1:]) for rows in transfer.recv_counts] or [piece.shape for piece in sent]
+        arrived = [
+            piece if member == self._rank else np.empty(shape, operand.dtype)
+            for member, piece, shape in zip(transfer.group, sent, shapes, strict=True)
+        ]
+        self._swap(transfer, sent, arrived)
+        return combined(transfer, arrived)
+
+    def _all_reduce(self, transfer: Transfer, operand: Array) -> Array:
+        """Each member reduces one piece, and then all gather the pieces."""
+        members, own = len(transfer.group), transfer.group.index(self._rank)
+        ranges = [piece_range(operand.size, members, index) for index in range(members)]
+        result = np.empty(operand.shape, operand.dtype)
+        sent, totals = ([flat[r.start : r.stop] for r in ranges] for flat in (operand.reshape(-1), result.reshape(-1)))
+        arrived = [sent[own] if index == own else np.empty_like(sent[own]) for index in range(members)]
+        self._swap(transfer, sent, arrived)
+        reduced(transfer.reduction, arrived, totals[own])
+        self._swap(transfer, [totals[own]] * members, totals)
+        return result
+
+    def _swap(self, transfer: Transfer, sent: Sequence[Array], arrived: Sequence[Array]) -> None:
+        """Sends each other member its entry of `sent`, and fills its entry of `arrived`."""
+        others = [(member, index) for index, member in enumerate(transfer.group) if member != self._rank]
+        requests = [self._world.Irecv(memory(arrived[index]), member) for member, index in others]
+        requests += [self._world.Isend(memory(sent[index]), member) for member, index in others]
+        mpi = library()
+        statuses = [mpi.Status() for _ in requests]
+        try:
+            until(lambda: mpi.Request.Testall(requests, statuses))
+            if all(status.count == arrived[index].nbytes for status, (_, index) in zip(statuses, others, strict=False)):
+                return
+        except mpi.Exception:
+            if all(mpi.Get_error_class(status.error) != mpi.ERR_TRUNCATE for status in statuses):
+                raise
+        raise SpeccError(f"the operands of {transfer} differ in size from rank to rank")
+
+    def _swap_text(self, group: Sequence[int], sent: Sequence[Array]) -> list[Array]:
+        requests = [self._post(piece, member) for member, piece in zip(group, sent, strict=True)]
+        arrived = [self._receive(member) for member in group]
+        self._finish([request for own in requests for request in own])
+        return arrived
+
+    def _send(self, value: HostValue, peer: int) -> None:
+        self._finish(self._post(value, peer))
+
+    def _post(self, value: HostValue, peer: int) -> list[Any]:
+        """The outline goes first: with symbolic dimensions, the receiver cannot know the shape."""
+        buffers: list[Array] = []
+        text = json.dumps(outline(value, buffers)).encode()
+        return [self._world.Isend(message, peer) for message in (text, *buffers)]
+
+    def _receive(self, peer: int) -> HostValue:
+        status = library().Status()
+        until(lambda: self._world.Iprobe(peer, status=status))
+        text = bytearray(status.count)
+        self._world.Recv(text, peer)
+        buffers: list[Array] = []
+        value = allocate(json.loads(text), buffers)
+        self._finish([self._world.Irecv(buffer, peer) for buffer in buffers])
+        return value
+
+    def _finish(self, requests: list[Any]) -> None:
+        until(lambda: library().Request.Testall(requests))
+
+
+def _restore(fields: Sequence[Any]) -> Transfer:
+    values: list[Any] = [tuple(field) if isinstance(field, list) else field for field in fields]
+    return Transfer(*values)

@@ -1,0 +1,69 @@
+"""Running a batch padded to what the ranks divide, and in parts so that a pipeline's stages work at the same time."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from specc.bundle.ports import Lengths
+from specc.errors import SpeccError, UsageError, warn
+from specc.layout.cut import Indices
+from specc.runtime.backend import HostValue
+from specc.runtime.feeds import batch_axes
+from specc.schemas.bundle_pb2 import Bundle
+
+
+def row_unit(manifest: Bundle) -> int:
+    """The number that each part of a batch is a multiple of."""
+    return math.lcm(*(need.multiple_of for need in manifest.requires if need.dim == manifest.batch))
+
+
+class Rows:
+    """`count` parts of the batch, as equal as the ranks allow. The last row is repeated to fill the last part."""
+
+    def __init__(self, manifest: Bundle, lengths: Mapping[str, int], count: int = 1) -> None:
+        self._length, unit = lengths.get(manifest.batch, 0), row_unit(manifest)
+        units = -(-self._length // unit)
+        if count != 1:
+            _check_microbatches(manifest, lengths, count, units)
+        self.lengths = {name: units * unit if name == manifest.batch else n for name, n in lengths.items()}  # padded
+        # The rows of each part, or `None` for the whole batch as it is.
+        self.parts: Sequence[Indices | None] = [None]
+        self.padded: Indices | None = None  # those of all parts together
+        self._axes: dict[str, int] = {}
+        if count > 1 or self._length % unit:
+            self.padded = np.minimum(np.arange(units * unit), self._length - 1)
+            self.parts = np.split(self.padded, [units * index // count * unit for index in range(1, count)])
+            self._axes = batch_axes(manifest)
+
+    def take(self, tensors: Mapping[str, HostValue], part: Indices | None) -> Mapping[str, HostValue]:
+        if part is None:
+            return tensors
+        return {name: it.take(part, self._axes[name]) if name in self._axes else it for name, it in tensors.items()}
+
+    def join(self, name: str, parts: Sequence[HostValue]) -> HostValue:
+        if name not in self._axes:
+            return parts[0]
+        return np.concatenate(parts, self._axes[name]).take(np.arange(self._length), self._axes[name])
+
+    def unpadded(self, name: str, shape: Lengths) -> Lengths:
+        return tuple(self._length if axis == self._axes.get(name) else length for axis, length in enumerate(shape))
+
+
+def _check_microbatches(manifest: Bundle, lengths: Mapping[str, int], count: int, units: int) -> None:
+    if count < 1:
+        raise UsageError(f"the number of microbatches must be 1 or more, not {count}")
+    symbols = [[length.symbol for length in tensor.shape] for tensor in (*manifest.inputs, *manifest.outputs)]
+    if manifest.batch not in lengths or any(own.count(manifest.batch) > 1 for own in symbols):
+        raise SpeccError(
+            "this bundle cannot run in microbatches: it has no symbolic dimension along which rows are independent",
+            "either the batch size is fixed, or the model mixes its rows; run it whole",
+        )
+    if units < count:
+        unit = row_unit(manifest)
+        raise SpeccError(
+            f'"{manifest.batch}" is {lengths[manifest.batch]}, too few for {count} microbatches',
+            f"each needs {unit} row{'s' * (unit > 1)} at least",
+        )
+    if not manifest.pads_batch:
+        warn("an earlier specc compiled this bundle, without proving its rows independent; compile it again")

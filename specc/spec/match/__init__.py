@@ -1,0 +1,1 @@
+"""Matching a spec's patterns and layouts to a graph."""

@@ -1,0 +1,1 @@
+"""A spec as people write it: the shorthand in YAML or JSON."""

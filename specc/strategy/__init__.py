@@ -1,0 +1,1 @@
+"""What adds annotations for the user: the presets, and the search."""

@@ -1,0 +1,1 @@
+"""`--auto`: an integer program over the ways to split each heavy node."""

@@ -1,0 +1,1 @@
+"""Training steps: the loss, the optimisers, their sharding, and checkpoints."""

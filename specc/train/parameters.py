@@ -1,0 +1,74 @@
+"""Which of a model's initializers are trained. ONNX stores constants and parameters alike."""
+
+import fnmatch
+import json
+from collections.abc import Sequence
+
+from specc.errors import SpeccError, nearest
+from specc.ir.graph import FLOATS, Graph, Value
+from specc.ir.source.model import Source
+from specc.train.exporters import TRACED_KEY, exported_constants, notes_of
+
+# From this operand on, the operator takes running statistics, bounds, ratios or class weights.
+_FIRST_SETTING = {
+    "BatchNormalization": 3,
+    "OneHot": 0,
+    **dict.fromkeys(
+        ["Clip", "Dropout", "NegativeLogLikelihoodLoss", "Pad", "Resize", "RotaryEmbedding", "SoftmaxCrossEntropyLoss"],
+        1,
+    ),
+}
+
+
+def trainable(source: Source, graph: Graph, freeze: Sequence[str], only: Sequence[str]) -> list[str]:
+    """The floating-point initializers that the user chooses, apart from scalars and the exporter's constants."""
+    proto = source.proto.graph
+    stored = [tensor for tensor in proto.initializer if tensor.data_type in FLOATS]
+    constants = exported_constants(proto)
+    names = {tensor.name: bool(tensor.dims) and tensor.name not in constants for tensor in stored}
+    if (traced := notes_of(source.proto.metadata_props).get(TRACED_KEY)) is not None:
+        names = {name: name in json.loads(traced) for name in names}
+    aliases = {name: _aliases(graph, name) for name in names} if freeze or only else {}
+
+    def matching(pattern: str, verb: str) -> list[str]:
+        if not (found := [name for name in names if any(_matches(pattern, it) for it in aliases[name])]):
+            known = (alias for own in aliases.values() for alias in own)
+            raise SpeccError(f'no weight to {verb} matches "{pattern}"', nearest(pattern, known), place=source.place)
+        return found
+
+    if only:  # a weight's own name makes even a constant a parameter
+        chosen = {name for pattern in only for name in matching(pattern, "train")}
+        names = {name: name in only or (name in chosen and is_trained) for name, is_trained in names.items()}
+    names |= {name: False for pattern in freeze for name in matching(pattern, "freeze")}
+    names |= dict.fromkeys(running_statistics(graph), False)
+    return [name for name, is_trained in names.items() if is_trained]
+
+
+def _matches(pattern: str, name: str) -> bool:
+    """A module's path stands for all inside it."""
+    return name == pattern or any(fnmatch.fnmatchcase(name, it) for it in (pattern, f"{pattern}.*"))
+
+
+def _aliases(graph: Graph, name: str) -> list[str]:
+    """A weight's name, and the paths of the modules that read it, since exporters leave many weights anonymous."""
+    values = list(filter(None, [graph.values.get(name)]))
+    for value in values:
+        values += [node.output() for node, _ in value.readers if node.op in ("Cast", "Identity", "Transpose")]
+    return [name, *(node.path for value in values for node, _ in value.readers if node.path)]
+
+
+def running_statistics(graph: Graph) -> list[str]:
+    """The stored means and variances that batch norms in training mode update, each its own."""
+    norms = (node for node in graph.nodes if node.op == "BatchNormalization" and node.attrs.get("training_mode"))
+    stored = {tensor.name for tensor in graph.source.proto.graph.initializer}
+    return [it.name for node in norms for it in node.operands[3:] if it.name in stored and len(it.readers) == 1]
+
+
+def is_setting(weight: Value) -> bool:
+    """Whether it only configures an operator that reads it."""
+    values = [weight]
+    for value in values:
+        if any(node.op in _FIRST_SETTING and operand >= _FIRST_SETTING[node.op] for node, operand in value.readers):
+            return True
+        values += [node.output() for node, _ in value.readers if node.op in ("Cast", "Identity")]
+    return False

@@ -1,0 +1,182 @@
+"""A training step: the model, its loss, the gradients and the update, as one ordinary ONNX model."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+from onnx import TensorProto
+
+from specc.autodiff.forward import Appender, load_for_gradients
+from specc.autodiff.gradients.normalisation import safe_softmax
+from specc.autodiff.reverse import backward
+from specc.autodiff.terms import Term
+from specc.errors import SpeccError
+from specc.ir.batch import batch_of
+from specc.ir.constant import Constant
+from specc.ir.graph import Graph, Node, Value
+from specc.ir.names import fresh
+from specc.ir.source.model import Source
+from specc.layout.size import evaluate
+from specc.passes.rewrite import Editor
+from specc.plan.pipeline.stages import trunk
+from specc.plan.plan import Plan
+from specc.schemas.training_pb2 import TrainingStep
+from specc.spec.training import write_training
+from specc.train.dropout import hash_dropouts
+from specc.train.lineage import Lineage, StepModel, key_of
+from specc.train.optimizers import Optimizer
+from specc.train.parameters import is_setting, running_statistics
+from specc.train.precision import HALF_TYPES, SCALE_STATE, LossScale, narrow_products
+from specc.train.recompute import blocks_of, gather_again, recompute
+from specc.train.update import State, Update
+
+
+class Recipe(NamedTuple):
+    optimizer: Optimizer
+    clip_norm: float | None = None
+    has_parts: bool = False
+    recompute: bool = False
+    mixed_precision: str | None = None
+    shard_parameters: bool = False
+
+
+def build_step(forward: Source, plan: Plan, names: Sequence[str], recipe: Recipe) -> StepModel:
+    """`forward` ends in its loss, and `plan` is its own. A weight with no gradient goes back to being a constant."""
+    builder = _Builder(forward, plan, names, recipe)
+    if len(builder.lineage.backward.pieces) < len(names):
+        return build_step(forward, plan, list(builder.lineage.backward.pieces), recipe)
+    return builder.finish()
+
+
+class _Builder:
+    def __init__(self, forward: Source, plan: Plan, names: Sequence[str], recipe: Recipe) -> None:
+        self.plan, self.recipe = plan, recipe
+        self.statistics = running_statistics(plan.graph)
+        dims, fix = {it.name: it.size for it in plan.spec.dims}, {it.name: it.value for it in plan.spec.fix}
+        self.graph = graph = load_for_gradients(forward, [*names, *self.statistics], dims, fix)
+        self.emit, self.loss = Appender(graph), graph.outputs[0]
+        self.state = State(self.emit, TrainingStep(loss=self.loss.name, optimizer=recipe.optimizer._name))
+        weights = [graph.values[name] for name in names if not is_setting(graph.values[name])]
+        twins: dict[str, str] = {}
+        setting = partial(self.state.setting_name, dtype=TensorProto.INT64)
+        first_row = partial(setting, "first_row") if recipe.has_parts else None
+        hash_dropouts(graph, batch_of(plan.graph), partial(setting, "number"), first_row)
+        if recipe.mixed_precision:
+            narrow_products(graph, HALF_TYPES[recipe.mixed_precision], twins)
+        self.emit.scope = "specc.loss"
+        self.share = self.state.setting("share", self.loss.dtype) if recipe.has_parts else None
+        self.scale = None
+        if recipe.mixed_precision == "float16":
+            self.scale = LossScale(*(self.state.add_zeros(name, TensorProto.FLOAT, ()) for name in SCALE_STATE))
+        seed = self.scale.factor(self.loss.dtype) if self.scale else None
+        seed = seed * self.share if seed and self.share else seed or self.share
+        self.stages = {value.name: plan.stages[node][0] for node in plan.graph.nodes for value in node.results}
+        self.lineage = Lineage(backward(self.emit, self.loss, weights, seed=seed, stage_of=self.stage_of), twins)
+
+    def stage_of(self, node: Node) -> int:
+        """Of a node that does the work of one in the forward plan."""
+        return self.stages.get(key_of(node.origin), 0)
+
+    def finish(self) -> StepModel:
+        graph, description, pieces = self.graph, self.state.description, self.lineage.backward.pieces
+        weights = [graph.values[name] for name in pieces]
+        _check(graph, weights)
+        self.place_in_stages()
+        _threshold_softmaxes(graph)
+        self.save_memory(weights)
+        self.emit.scope, loss = "specc.loss", Term(self.emit, self.loss.name, self.loss.dtype)
+        description.sums.append(self.summed(loss, self.loss.owner).name)
+        if self.share or self.recipe.recompute:  # the phases are marked, and results come from the last
+            graph.outputs.clear()
+            description.loss = self.emit.add_output(f"{self.loss.name}.mean", description.sums[0], self.loss)
+        update = Update(self.state, self.lineage, self.recipe.optimizer, self.recipe.clip_norm, self.scale)
+        update.apply(weights)
+        for node in [
+            node for node in graph.nodes if node.op == "BatchNormalization" and node.parameter("training_mode")
+        ]:
+            self.follow_statistics(node, update)
+        _leave_scopes(graph)
+        model = self.emit.model()
+        write_training(model, description)
+        if self.plan.stage_axis.size == 1:
+            self.lineage.stages.clear()
+        return StepModel(model, description, self.lineage)
+
+    def summed(self, term: Term, origin: Node | None) -> Term:
+        """This part's addend to a mean over the batch."""
+        term = term * self.share.cast(term.dtype) if self.share else term
+        self.lineage.stages[term.name] = self.stage_of(origin) if origin else 0
+        return term
+
+    def place_in_stages(self) -> None:
+        """What only makes masks or rearranges weights is left to the stages that read it."""
+        forward, stages, found = self.plan, self.lineage.stages, self.lineage.backward
+        self.graph.refresh()
+        placed = {key_of(node) for node in trunk(forward.graph, forward.shardings.rules, ())}
+        stages |= {key_of(it): self.stage_of(it) for it in self.graph.nodes if key_of(it.origin) in placed}
+        stages |= {name: self.stage_of(origin) for name, origin in found.made_for.items()}
+        stages |= {
+            it.name: stage for own in found.pieces.values() for stage, it in own.items() if it.name in found.sums
+        }
+
+    def save_memory(self, weights: Sequence[Value]) -> None:
+        graph, lineage = self.graph, self.lineage
+        late = [node for node in graph.nodes if key_of(node) in lineage.backward.made_for]
+        if self.recipe.recompute:
+            blocks = blocks_of(self.plan)
+            copies = recompute(graph, lambda node: blocks.get(key_of(node.origin)), late, lineage.twins)
+            lineage.stages |= {key_of(copy): self.stage_of(original) for copy, original in copies.items()}
+            lineage.originals |= {key_of(copy): key_of(original) for copy, original in copies.items()}
+            graph.refresh()
+            late = [node for node in graph.nodes if node in copies or key_of(node) in lineage.backward.made_for]
+        if self.recipe.shard_parameters:
+            lineage.stored_copies += gather_again(graph, set(weights), late, lineage.twins)
+        graph.refresh()
+
+    def follow_statistics(self, node: Node, update: Update) -> None:
+        """onnxruntime's kernel writes over the statistics that it is given, so it gets others, which nothing reads."""
+        x, axes = Term(self.emit, node.input().name, node.input().dtype), [0, *range(2, node.input().rank)]
+        self.emit.scope, first = f"update/{node.name}", len(self.emit.added)
+        centred = x - x.mean(axes)
+        for index, found in ((3, x), (4, centred * centred)):
+            if (old := node.input(index)).name in self.statistics:
+                unused = np.full(evaluate(old.dims[0]), index - 3, old.type_name)
+                node.replace_input_with(
+                    index, self.emit.value(self.emit.weight(f"{old.name}.unused", Constant.of(unused)))
+                )
+                if key_of(node) not in self.lineage.originals:
+                    term = self.summed(found.mean(axes, keep=False).cast(old.dtype), node)
+                    self.lineage.stages |= {key_of(new): self.stage_of(node) for new in self.emit.added[first:]}
+                    update.average(old, term, node.parameter("momentum", 0.9), self.stage_of(node))
+
+
+def _threshold_softmaxes(graph: Graph) -> None:
+    """A threshold of 0 makes 0 of a probability that is NaN too, and onnxruntime's Where takes ten times as long."""
+    for node in graph.nodes:
+        if (safe := safe_softmax(node)) and safe.owner and safe.dtype == TensorProto.FLOAT:
+            emit, test = Editor(graph), safe.owner.input().owner
+            emit.start(safe.owner)
+            emit.replace(safe.owner, emit.op("ThresholdedRelu", node.output().name, alpha=0.0))
+            graph.remove([test] if test and len(test.output().readers) == 1 else [])
+    graph.refresh()
+
+
+def _leave_scopes(graph: Graph) -> None:
+    """A pattern for the node `a` would take `a/again` for a part of the module `a`, and annotate that too."""
+    names = {node.name for node in graph}
+    for node in graph:
+        if node.name.rpartition("/")[0].replace("/", ".") in names:
+            node.name = fresh(graph.taken, node.name.replace("/", "_"))
+
+
+def _check(graph: Graph, weights: Sequence[Value]) -> None:
+    if not weights:
+        cause = "a parameter is a floating-point initializer with at least one dimension, which is not frozen"
+        raise SpeccError("the loss depends on no parameter", cause, place=graph.source.place)
+    if narrow := [value for value in weights if value.dtype not in (TensorProto.FLOAT, TensorProto.DOUBLE)]:
+        raise SpeccError(
+            f"the parameter {narrow[0]!r} is {narrow[0].type_name}, in which small updates would be rounded away",
+            "train the float32 model, with --mixed-precision if you like, or freeze this weight",
+            place=graph.source.place,
+        )

@@ -1,0 +1,160 @@
+"""Choosing inputs that exercise the source model, by running it. The bundle has no say in the choice."""
+
+import itertools
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+
+import numpy as np
+
+from specc.errors import SpeccError
+from specc.ir.graph import Graph
+from specc.ir.inputs import declared_inputs
+from specc.ir.source.model import Source
+from specc.layout.size import Size, symbol
+from specc.passes.load import load_graph
+from specc.runtime.feeds import lengths_of
+from specc.schemas.bundle_pb2 import Bundle
+from specc.verification.branches import Branch
+from specc.verification.equal import gap, is_constant, is_float, nudged
+from specc.verification.reference import Reference, Run
+from specc.verification.samples import BOLD_STYLES, CALM_STYLES, Feeds, Sampler, lengths_text
+
+_MARGIN = 5  # times less than the tolerance, which is what rounding should move an output by at most
+_MOST_RUNS = 24  # that succeed, in the search for what is still untested
+
+
+def compiled_graph(source: Source, manifest: Bundle) -> Graph:
+    """The source's graph, with the dimensions bound or renamed and the inputs fixed as they are in the bundle."""
+    declared = {value.name: value.sizes for value in declared_inputs(source.proto.graph, {})}
+    dims: dict[str, Size] = {}
+    for tensor in manifest.inputs:
+        written = declared[tensor.name] or [f"{tensor.name}.{dim}" for dim in range(len(tensor.shape))]
+        for size, length in zip(written, tensor.shape, strict=False):
+            if not isinstance(size, int) and str(size) != length.symbol:
+                dims[str(size)] = symbol(length.symbol) if length.symbol else length.size
+    return load_graph(source, dims, {given.name: given.value for given in manifest.fixed})
+
+
+class Coverage:
+    """What a proof should rest on: each branch taken, each output seen to vary, and each dimension longer than 1."""
+
+    def __init__(self, graph: Graph, manifest: Bundle, reference: Reference) -> None:
+        self._manifest = manifest
+        self.branches = [it for it in reference.branches.values() if _can_be_taken(it, graph)]
+        self.outputs = [value.name for value in graph.outputs if not value.from_weights and value.known is None]
+        self.seen: set[Hashable] = set()
+
+    def shown_by(self, run: Run) -> set[Hashable]:
+        varying = (("output", name) for name in self.outputs if not is_constant(run.values[name]))
+        return {*run.branches.intersection(self.branches), *varying, *_long(lengths_of(self._manifest, run.feeds))}
+
+    @property
+    def lacks_branches(self) -> bool:
+        return not self.seen.issuperset(self.branches)
+
+    @property
+    def constant_outputs(self) -> list[str]:
+        return [name for name in self.outputs if ("output", name) not in self.seen]
+
+    def unproved(self) -> Iterator[str]:
+        if untaken := [branch for branch in self.branches if branch not in self.seen]:
+            yield f"{_first_of(untaken)} never ran"
+        if constant := [f'"{name}"' for name in self.constant_outputs]:
+            yield f"the source model's output {_first_of(constant)} is constant, empty or NaN, and so shows little"
+
+
+def _can_be_taken(branch: Branch, graph: Graph) -> bool:
+    """An If whose condition is known while compiling is no longer in the graph."""
+    value = graph.values.get(branch.result)
+    return value is None or (value.owner in graph.position and value.owner.op == "If")
+
+
+def _long(lengths: Mapping[str, int]) -> set[Hashable]:
+    return {("dim", name) for name, length in lengths.items() if length > 1}
+
+
+def _first_of(items: Sequence[object]) -> str:
+    return f"{items[0]}{f' and {len(items) - 1} more' if items[1:] else ''}"
+
+
+def telling_runs(
+    sampler: Sampler, manifest: Bundle, reference: Reference, coverage: Coverage, tolerance: float
+) -> list[Run]:
+    """The first sample that the source runs on, and then each that shows something new."""
+    settings, run = first_run(sampler, manifest, reference)
+    runs, working = (
+        [_steadied(run, settings, sampler, manifest, reference, coverage, tolerance)],
+        lengths_of(manifest, run.feeds),
+    )
+    coverage.seen |= coverage.shown_by(runs[0])
+
+    def candidates() -> Iterator[Feeds]:
+        for other in sampler.settings[1:]:
+            yield from [sampler.feeds(working, other)] if coverage.lacks_branches else ()
+        for style in BOLD_STYLES:
+            is_wanted = coverage.lacks_branches or bool(coverage.constant_outputs)
+            yield from [sampler.feeds(working, settings, style)] if is_wanted else ()
+        for lengths, other in itertools.product(sampler.lengths, sampler.settings):
+            is_wanted = other == settings and bool(coverage.constant_outputs or _long(lengths) - coverage.seen)
+            yield from [sampler.feeds(lengths, other)] if is_wanted or coverage.lacks_branches else ()
+
+    for run in itertools.islice(filter(None, (_attempt(reference, feeds) for feeds in candidates())), _MOST_RUNS):
+        if new := coverage.shown_by(run) - coverage.seen:
+            coverage.seen |= new
+            runs.append(run)
+    return runs
+
+
+def first_run(sampler: Sampler, manifest: Bundle, reference: Reference) -> tuple[Mapping[str, float], Run]:
+    """The first sample that the source model runs on, with its settings."""
+    first: tuple[str, SpeccError] | None = None
+    for settings, feeds in sampler:
+        try:
+            return settings, reference.run(feeds)
+        except SpeccError as error:
+            first = first or (lengths_text(lengths_of(manifest, feeds)), error)
+    lengths, details = (first[0], first[1].details) if first else ("", ())
+    raise SpeccError(
+        f"the source model itself runs on none of the inputs that were made for it{lengths and f', from {lengths} on'}",
+        *details,
+        "give inputs with --inputs, or their lengths with --dim",
+        place=reference.place,
+    )
+
+
+def _attempt(reference: Reference, feeds: Feeds) -> Run | None:
+    try:
+        return reference.run(feeds)
+    except SpeccError:
+        return None
+
+
+def _steadied(
+    run: Run,
+    settings: Mapping[str, float],
+    sampler: Sampler,
+    manifest: Bundle,
+    reference: Reference,
+    coverage: Coverage,
+    tolerance: float,
+) -> Run:
+    """A sample that shows as much, on which rounding stays well inside the tolerance, or the nearest to that.
+
+    A model can magnify rounding a thousandfold on inputs unlike any that it was trained on, such as a random KV cache.
+    """
+    least, shown = unsteadiness(reference, run), coverage.shown_by(run)
+    for style in CALM_STYLES:
+        if least * _MARGIN <= tolerance:
+            break
+        other = _attempt(reference, sampler.feeds(lengths_of(manifest, run.feeds), settings, style))
+        if other and coverage.shown_by(other) >= shown and (moved := unsteadiness(reference, other)) < least:
+            run, least = other, moved
+    return run
+
+
+def unsteadiness(reference: Reference, run: Run) -> float:
+    """How far the source's outputs move when its float inputs change in their last bit."""
+    random = np.random.default_rng(0)
+    floats = {name: it for name, it in run.feeds.items() if isinstance(it, np.ndarray) and is_float(it)}
+    moved = {name: nudged(array, random.choice([-1, 1], array.shape)) for name, array in floats.items()}
+    other = _attempt(reference, {**run.feeds, **moved}) if moved else None  # it fails where an input is a setting
+    return max(gap(result, run.values[name], 1).error for name, result in other.values.items()) if other else 0.0

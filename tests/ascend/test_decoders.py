@@ -1,0 +1,204 @@
+"""Decoders that `--max-length` exports."""
+
+import json
+import warnings
+from collections import Counter
+
+import numpy as np
+import onnx
+import pytest
+import xxhash
+from onnx import numpy_helper
+
+import specc
+from specc.ascend.device.memory import Device
+from specc.cli import main
+from tests.ascend.helpers import SOC, assert_released, build_quickly, calls, compiled, model, ops
+from tests.decoders import PROMPTS, VOCABULARY, assert_greedy, grouped, in_float16, plain
+from tests.runtime.bundles import edit_manifest
+
+pytestmark = pytest.mark.filterwarnings("ignore:HCCL joins", "ignore:.*fewer heads")
+
+LONG = [[n * 7 % VOCABULARY for n in range(length)] for length in (1, 64, 65, 131)]
+
+
+def answers(package, prompts, count=6, opening=None, **options):
+    with specc.Generator(package, **opening or {}) as generator:
+        return generator.generate(prompts, max_new_tokens=count, ignore_eos=True, **options).tokens
+
+
+@pytest.mark.parametrize(
+    ("source", "plan", "options"),
+    [
+        (plain(), {"tp": 2}, {}),
+        (plain(window=5, softcap=3), {"pp": 2, "tp": 2}, {}),
+        (plain(), {"dp": 2}, {"dim": {"batch": [2, 4]}}),
+        (grouped(), {"tp": 3}, {"soc": "Ascend310P3"}),
+        (grouped(window=4, sinks=True, head_norms=True), {"tp": 2}, {"dim": {"batch": 3}, "opset": 12}),
+    ],
+    ids=["plain", "pipeline", "batches", "a rank with no head", "window, sinks and norms"],
+)
+def test_any_prompt_that_fits_gives_the_source_s_tokens(tmp_path, source, plan, options):
+    package = compiled(tmp_path, source, plan, max_length=137, **options).path
+    assert not list(package.glob("host/*"))
+    assert_greedy(source, PROMPTS + LONG, answers(package, PROMPTS + LONG))
+    assert specc.verify(package, source).error < 1e-5
+    with pytest.raises(specc.SpeccError, match="137"):
+        answers(package, LONG[-1], 8)
+
+
+def test_float16_exports_and_verifies(tmp_path):
+    source = in_float16(grouped())
+    package = compiled(tmp_path, source, {"tp": 2}, max_length=20).path
+    assert specc.verify(package, source, emulate_float16=True).error < 1e-2
+
+
+@pytest.mark.parametrize("options", [{"top_k": 5}, {"top_k": 61}, {"top_p": 0.9}, {"temperature": 2}])
+def test_sampling_draws_what_the_bundle_draws(tmp_path, options):
+    package = compiled(tmp_path, grouped(), {"tp": 2}, max_length=20).path
+    assert answers(package, PROMPTS, seed=1, **options) == answers(tmp_path / "bundle", PROMPTS, seed=1, **options)
+
+
+def test_builds_and_weights_do_not_grow_with_layers_or_ranks(tmp_path):
+    def exported(layers, tp):
+        return compiled(tmp_path, grouped(layers, heads=8, kv_heads=8), {"tp": tp}, max_length=20)
+
+    small, large = exported(2, 2), exported(9, 8)
+    assert (small.segments, large.segments, large.launches, large.collectives) == (14, 14, 20, 19)
+    stored = sum(path.stat().st_size for path in large.path.glob("segments/weights/*"))
+    assert stored <= sum(len(tensor.raw_data) for tensor in grouped(9, heads=8, kv_heads=8).graph.initializer)
+
+
+def test_no_model_gives_or_joins_a_whole_cache(tmp_path):
+    package = compiled(tmp_path, plain(), max_length=77).path
+    for path in package.glob("segments/*.onnx"):
+        graph = onnx.shape_inference.infer_shapes(onnx.load(path)).graph
+        caches = {info.name for info in graph.input if 77 in [dim.dim_value for dim in info.type.tensor_type.shape.dim]}
+        assert len(caches) == 4
+        assert {node.op_type for node in graph.node if caches & set(node.input)} == {"MatMul", "Transpose"}
+
+
+@pytest.mark.parametrize("soc", [SOC, "Ascend310P3"])
+def test_a_token_takes_one_wait_and_no_allocation(npus, tmp_path, capfd, monkeypatch, soc):
+    monkeypatch.setenv("STAND_IN_SOC", soc)
+    source, counts = grouped(), []
+    package = build_quickly(compiled(tmp_path, source, {"tp": 2}, max_length=20, soc=soc).path)
+    for count in (4, 9):
+        flags = ["--token-ids", "5,17,30", "--max-new-tokens", str(count), "--ignore-eos", "--json"]
+        assert main(["generate", str(package), "--backend", "ascend", *flags]) == 0
+        assert_greedy(source, [[5, 17, 30]], json.loads(capfd.readouterr().out)["tokens"])
+        assert_released(npus, 2)
+        made = calls(npus)
+        waits = [index for index, name in enumerate(made) if name == "aclrtSynchronizeStreamWithTimeout"]
+        counts.append(Counter(made[waits[2] :]))  # addresses settle in the second step of one token
+        (npus / "calls.0").unlink()
+    each = {name: count / 5 for name, count in (counts[1] - counts[0]).items() if name != "aclrtSetCurrentContext"}
+    queued = {"aclmdlExecuteAsync": 6, "HcclAllReduce": 5, "aclrtMemcpyAsync": 4}
+    copied = {
+        "aclrtMemcpy": 4,
+        "copied 8": 2,
+        f"copied {31 * 4}": 1,
+        f"copied {31 * 8}": 1,
+    }  # token and span; candidates
+    assert each == {"aclrtSynchronizeStreamWithTimeout": 1, **queued, **copied}
+
+
+def test_a_pipeline_verifies_on_npus(npus, tmp_path):
+    onnx.save(source := plain(), tmp_path / "model.onnx")
+    package = build_quickly(compiled(tmp_path, source, {"pp": 2}, max_length=90).path)
+    assert main(["verify", str(package), "--model", str(tmp_path / "model.onnx"), "--backend", "ascend"]) == 0
+    assert_released(npus, 2)
+
+
+def test_the_reported_memory_is_what_the_runtime_allocates(npus, tmp_path, monkeypatch):
+    exported, sizes, allocate = compiled(tmp_path, grouped(4), max_length=500), [], Device.allocate
+    monkeypatch.setattr(Device, "allocate", lambda device, size: sizes.append(size) or allocate(device, size))
+    answers(build_quickly(exported.path), LONG[-1], opening={"backend": "ascend"})
+    segments = json.loads((exported.path / "manifest.json").read_text())["segments"]
+    workspace = max(int(segment["work_bytes"]) for segment in segments)
+    graphs = sum(path.stat().st_size for path in exported.path.glob("segments/*.onnx"))
+    assert exported.memory - workspace - graphs == pytest.approx(sum(sizes[1:]), rel=0.01)  # the first is the workspace
+
+
+def test_what_cannot_fit_is_refused(tmp_path):
+    needed = compiled(tmp_path, grouped(), max_length=200).memory
+    assert compiled(tmp_path, grouped(), max_length=200, memory=needed).memory == needed
+    with pytest.raises(specc.SpeccError, match=r"(?s)rank 0 needs .* are weights.*more devices"):
+        compiled(tmp_path, grouped(), max_length=201, memory=needed)
+    with pytest.raises(specc.SpeccError, match="its NPU has 8"):
+        compiled(tmp_path, model("g (float[N] x) => (float[N] y) { y = Relu(x) }"), soc="Ascend310", dim={"N": 1 << 30})
+
+
+@pytest.mark.parametrize("op", ["TopK", "Less"])
+def test_verify_notices_a_broken_step(tmp_path, op):
+    package = compiled(tmp_path, source := grouped(), max_length=20).path
+    for path in package.glob("segments/*.onnx"):
+        segment = onnx.load(path, load_external_data=False)
+        for node in (node for node in segment.graph.node if node.op_type == op):
+            node.op_type = node.op_type.replace("Less", "LessOrEqual")
+            for attribute in (attribute for attribute in node.attribute if attribute.name == "largest"):
+                attribute.i = 0
+        onnx.save(segment, path)
+    edit_manifest(package, lambda manifest: [resign(package, file) for file in manifest["files"]])
+    with pytest.raises(specc.SpeccError, match='"logits" differs on rank 0 after'):
+        specc.verify(package, source)
+
+
+def resign(package, file):
+    data = (package / file["path"]).read_bytes()
+    file.update(bytes=len(data), checksum=xxhash.xxh3_128_hexdigest(data))
+
+
+def test_verify_takes_the_user_s_tokens(tmp_path):
+    package = compiled(tmp_path, source := grouped(), max_length=20).path
+    assert specc.verify(package, source, {"input_ids": np.array([[4]])}).dims == {"tokens": 1}
+    for tokens, expected in (([[1] * 21], "1 to 20 tokens"), ([[VOCABULARY]], "beyond the 61")):
+        with pytest.raises(specc.SpeccError, match=expected):
+            specc.verify(package, source, {"input_ids": np.array(tokens)})
+
+
+def test_a_nan_among_the_logits_is_not_passed_over(tmp_path):
+    source = grouped()
+    (head,) = (tensor for tensor in source.graph.initializer if tensor.name == "head")
+    head.CopyFrom(
+        numpy_helper.from_array(np.where(np.arange(VOCABULARY) == 9, np.nan, numpy_helper.to_array(head)), "head")
+    )
+    with pytest.raises(specc.SpeccError, match="best logit"):
+        answers(compiled(tmp_path, source, max_length=20).path, PROMPTS)
+
+
+def test_other_attention_keeps_its_own_cache(tmp_path):
+    source = plain()
+    next(node for node in source.graph.node if node.op_type == "Softmax").op_type = "Hardmax"
+    with pytest.warns(specc.SpeccWarning, match="copied on every token"):
+        package = compiled(tmp_path, source, {"tp": 2}, max_length=70).path
+    assert "Hardmax" in ops(package)
+    assert_greedy(source, PROMPTS + LONG[:2], answers(package, PROMPTS + LONG[:2]))
+
+
+@pytest.mark.parametrize(
+    ("source", "options", "expected"),
+    [
+        (plain(has_positions=False), {}, "position_ids"),
+        (grouped(), {"max_length": 513}, "positions for 512 tokens"),
+        (grouped(), {"max_length": 1}, "2 tokens or more"),
+        (grouped(), {"dim": {"seq": 4}}, 'leave out "seq"'),
+        (model("g (float[N] x) => (float[N] y) { y = Relu(x) }"), {}, "no decoder"),
+    ],
+    ids=lambda each: each if isinstance(each, str) else "",
+)
+def test_what_cannot_be_built_for_any_prompt_is_refused(tmp_path, source, options, expected):
+    with pytest.raises(specc.SpeccError, match=expected):
+        compiled(tmp_path, source, **{"max_length": 20} | options)
+
+
+def test_the_standard_s_attention_shares_its_cache(tmp_path):
+    source = plain()
+    source.opset_import[0].version = 23
+    for layer in range(2):
+        (node,) = (node for node in source.graph.node if node.output == [f"mixed{layer}"])
+        operands = [f"qr{layer}", f"kall{layer}", f"vall{layer}", "visible"]
+        node.CopyFrom(onnx.helper.make_node("Attention", operands, node.output))
+    with warnings.catch_warnings(action="error"):
+        package = compiled(tmp_path, source, {"tp": 1}, max_length=20).path
+    assert_greedy(source, PROMPTS, answers(package, PROMPTS))

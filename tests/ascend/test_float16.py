@@ -1,0 +1,95 @@
+"""Keeping nodes out of float16, and emulating a chip that computes in it."""
+
+import warnings
+
+import numpy as np
+import pytest
+
+import specc
+from specc.cli import main
+from tests.ascend.helpers import compiled, model, normal
+from tests.runtime.bundles import edit_manifest
+
+pytestmark = pytest.mark.filterwarnings("ignore:float16 first")
+
+P3 = "Ascend310P3"
+NORM = """g (T[2,8] x) => (T[2,8] y) { [square] p = Pow(x, two) m = ReduceMean<axes=[-1]>(p) e = Add(m, eps) r = Sqrt(e)
+    n = Div(x, r) [after] y = Tanh(n) }"""
+LARGE = "g (T[8] x) => (T[8] y) { [first] a = Abs(x) [grow] b = Mul(a, k) [shrink] y = Div(b, k) }"
+
+
+def typed(text, dtype, **weights):
+    return model(
+        text.replace("T[", f"{'float16' if dtype == np.float16 else 'float'}["),
+        **{k: dtype(v) for k, v in weights.items()},
+    )
+
+
+def kept(package):
+    return [name.partition("_")[2] for path in package.glob("segments/*.keep") for name in path.read_text().split()]
+
+
+def test_emulation_shows_the_accuracy_lost(tmp_path):
+    source = model("g (float[6,8] x) => (float[6,200] y) { y = MatMul(x, w) }", w=normal(8, 200))
+    assert 1e-4 < specc.verify(compiled(tmp_path, source).path, source, emulate_float16=True).error < 2e-3
+    with pytest.raises(specc.SpeccError, match="nothing overflows"):
+        specc.verify(tmp_path / "package", source, tolerance=1e-5, emulate_float16=True)
+
+
+@pytest.mark.parametrize(("dtype", "soc"), [(np.float32, P3), (np.float16, P3), (np.float16, "Ascend910B3")])
+def test_a_norm_is_kept_without_being_asked(tmp_path, dtype, soc):
+    source, x = typed(NORM, dtype, two=2, eps=1e-5), {"x": dtype(9000 * normal(2, 8))}
+    package = compiled(tmp_path, source, soc=soc).path
+    assert ("--keep_dtype" in (package / "build.sh").read_text(), "after" in kept(package)) == (soc == P3, False)
+    assert specc.verify(package, source, x, emulate_float16=True).error < 2e-3
+    if soc == P3:
+        edit_manifest(package, lambda manifest: manifest["segments"][0].update(keeps_types=False))
+        with pytest.raises(specc.SpeccError, match='first goes wrong at node "square"'):
+            specc.verify(package, source, x, emulate_float16=True)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_an_overflow_is_named_and_can_be_kept_by_name(tmp_path, dtype):
+    source, x = typed(LARGE, dtype, k=np.full(8, 6e4)), {"x": np.arange(8, dtype=dtype)}
+    package = compiled(tmp_path, source, soc=P3).path
+    assert specc.verify(package, source, x).error < 1e-6
+    with pytest.raises(specc.SpeccError, match=r'(?s)differs.*at node "grow" \(Mul\), which gives 4.2e\+05'):
+        specc.verify(package, source, x, emulate_float16=True)
+    compiled(tmp_path, source, soc=P3, keep_dtype=["gro*", "shrink"])
+    assert specc.verify(package, source, x, emulate_float16=True).error < 1e-3
+    with pytest.raises(specc.SpeccError, match=r'(?s)"grew" matches no node.*"grow"'):
+        compiled(tmp_path, source, soc=P3, keep_dtype="grew")
+
+
+def test_a_sample_chooses_the_nodes_to_keep(tmp_path):
+    source, x = typed(LARGE, np.float32, k=np.full(8, 6e4)), np.arange(8, dtype=np.float32)
+    np.savez(tmp_path / "x.npz", x=x)
+    flags = ["--soc", P3, "--no-build", "--keep-dtype-from", str(tmp_path / "x.npz"), "-o", str(tmp_path / "package")]
+    assert main(["export", str(specc.compile(source, tmp_path / "bundle", dp=2).path), *flags]) == 0
+    assert kept(tmp_path / "package") == ["grow", "shrink"]
+    assert specc.verify(tmp_path / "package", source, {"x": x}, emulate_float16=True).error < 1e-3
+
+
+def test_late_positions_keep_their_angles(tmp_path):
+    text = """g (int64[1,4] positions) => (float[1,4,8] y) { p = Cast<to=1>(positions) column = Unsqueeze(p, two)
+        angles = MatMul(column, rates) y = Cos(angles) }"""
+    source = model(text, two=np.array([2]), rates=np.float32([0.7 ** np.arange(8)]))
+    package, late = compiled(tmp_path, source, soc=P3).path, {"positions": np.array([[1, 2049, 30001, 70001]])}
+    assert specc.verify(package, source, late, emulate_float16=True).error < 2e-3
+
+
+def test_scores_are_scaled_before_they_overflow_and_a_mask_is_no_fault(tmp_path):
+    text = """g (float[2,64] q, float[64,2] k) => (float[2,2] y) { s = MatMul(q, k) t = Div(s, eight)
+        u = Add(t, mask) y = Softmax(u) }"""
+    source = model(text, eight=np.float32(8), mask=np.float32([[0, -65504], [0, 0]]))
+    package, inputs = compiled(tmp_path, source).path, {"q": np.full((2, 64), 40, "f"), "k": np.full((64, 2), -40, "f")}
+    with warnings.catch_warnings(action="error"):
+        assert specc.verify(package, source, inputs, emulate_float16=True).error == 0
+
+
+def test_the_sums_of_an_integer_product_do_not_overflow(tmp_path):
+    text = """g (float[2,512] x) => (float[2,8] y) { q, a, z = DynamicQuantizeLinear(x) i = MatMulInteger(q, w, z)
+        f = Cast<to=1>(i) s = Mul(a, b) y = Mul(f, s) }"""
+    source = model(text, w=np.full((512, 8), 60, np.int8), b=np.float32(0.01))
+    package = compiled(tmp_path, source, soc=P3).path
+    assert specc.verify(package, source, {"x": np.abs(normal(2, 512))}, emulate_float16=True).error < 3e-3

@@ -33,7 +33,7 @@ def train(folder, name, until, **options):
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     if "SPECC_TORCH_PYTHON" not in os.environ:
-        pytest.skip("SPECC_TORCH_PYTHON does not name a Python that has torch and transformers")
+        pytest.skip("SPECC_TORCH_PYTHON does not name a Python that has torch and transformers 5")
     folder = tmp_path_factory.mktemp("gpt2")
     subprocess.run([os.environ["SPECC_TORCH_PYTHON"], Path(__file__).with_name("torch_gpt2.py"), folder], check=True)
     return folder

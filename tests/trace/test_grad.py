@@ -116,3 +116,25 @@ def test_no_gradient_names_the_line():
 def test_errors(make, error, text):
     with pytest.raises(error, match=text):
         make()
+
+
+@pytest.mark.parametrize("mode", ["SAME_UPPER", "SAME_LOWER"])
+@pytest.mark.parametrize(("kernel", "strides"), [([3, 2], [1, 1]), ([3, 4], [2, 3]), ([1, 2], [4, 6])])
+@pytest.mark.parametrize("op", ["Conv", "ConvTranspose", "MaxPool", "AveragePool", "AveragePool with padding"])
+def test_automatic_padding_matches_finite_differences(op, kernel, strides, mode):
+    """A trace keeps `auto_pad` as it is written. The longest strides make that padding negative."""
+    random, settings = np.random.default_rng(0), {"auto_pad": mode, "strides": strides, "kernel_shape": kernel}
+    x = random.permutation(192).reshape(1, 2, 8, 12).astype(np.float32)  # whole numbers, so a step moves no maximum
+    w = random.normal(size=(2, 2, *kernel)).astype(np.float32)
+    name, *counts_padding = op.split()
+    settings |= {"count_include_pad": 1} if counts_padding else {}
+
+    def slid(x, w):
+        return getattr(ops, name)(x, *[w] * ("Conv" in op), **settings)
+
+    forward = specc.jit(slid)
+    weights = random.normal(size=forward(x, w).shape).astype(np.float32)
+    for index, found in enumerate(grad(lambda x, w: (slid(x, w) * weights).sum(), (0, 1))(x, w)):
+        step = random.uniform(-0.25, 0.25, found.shape).astype(np.float32)
+        ahead, behind = (forward(x, w + it) if index else forward(x + it, w) for it in (step, -step))
+        np.testing.assert_allclose((found * step).sum(), ((ahead - behind) * weights).sum() / 2, 1e-3, 1e-3)

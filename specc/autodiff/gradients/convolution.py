@@ -10,8 +10,9 @@ import numpy as np
 from specc.autodiff.gradients.shaping import padded, spread
 from specc.autodiff.site import GradientContext, NoGradientError, gradient_of
 from specc.autodiff.terms import Term
-from specc.ir.graph import Node, Value
-from specc.layout.size import Shape, Size, divide
+from specc.ir.graph import Node
+from specc.ir.infer import windows
+from specc.layout.size import Shape, divide, evaluate, is_static
 
 
 class _Slide(NamedTuple):
@@ -34,30 +35,39 @@ class _Slide(NamedTuple):
         return self.reach - self.before - self.length
 
 
-def _slides(node: Node, image: Value, positions: Value, kernel: Sequence[Size]) -> list[_Slide]:
-    count, slides = len(kernel), []
-    strides, dilations = (node.parameter(name) or [1] * count for name in ("strides", "dilations"))
-    pads = node.parameter("pads") or [0] * count
+def _slides(node: Node) -> list[_Slide]:
+    """Those of a transposed convolution are the slides of the convolution that it undoes."""
     if node.parameter("output_shape"):
         raise NoGradientError("specc needs its `pads`, and not an `output_shape`")
-    for dim, sizes in enumerate(zip(image.dims[2:], positions.dims[2:], kernel, strict=True)):
-        length, places, width = sizes
-        if not (isinstance(length, int) and isinstance(places, int) and isinstance(width, int)):
-            raise NoGradientError(f"the size of the image {node.input()!r} must be known; bind it with --dim")
-        slides.append(_Slide(length, places, width, strides[dim], dilations[dim], pads[dim]))
-    return slides
+    if not is_static((*node.input().dims[2:], *node.output().dims[2:])):
+        raise NoGradientError(f"the size of the image {node.input()!r} must be known; bind it with --dim")
+    found = []
+    for slide in windows.slides(node):
+        ends = (slide.positions, slide.length) if node.op == "ConvTranspose" else (slide.length, slide.positions)
+        length, positions, before = map(evaluate, (*ends, slide.before))
+        found.append(_Slide(length, positions, slide.kernel, slide.stride, slide.dilation, before))
+    return found
+
+
+def _pads(slides: Sequence[_Slide]) -> list[int]:
+    return [*(max(slide.before, 0) for slide in slides), *(max(slide.after, 0) for slide in slides)]
+
+
+def _unread(slides: Sequence[_Slide], sign: int) -> tuple[list[int], list[int]]:
+    """What no window reads at the image's start and end, as amounts that `padded` adds or cuts."""
+    before, after = zip(*((sign * max(-it.before, 0), sign * max(-it.after, 0)) for it in slides), strict=True)
+    return [0, 0, *before], [0, 0, *after]
 
 
 def _convolve(image: Term, kernel: Term, slides: Sequence[_Slide], group: int) -> Term:
     """Gives exactly `positions` results along each dimension."""
-    whole = [0] * (len(slides) + 2)
-    return padded(image, whole, [0, 0, *(min(slide.after, 0) for slide in slides)]).op(
+    return padded(image, *_unread(slides, -1)).op(
         "Conv",
         kernel,
         group=group,
         strides=[slide.stride for slide in slides],
         dilations=[slide.dilation for slide in slides],
-        pads=[*(slide.before for slide in slides), *(max(slide.after, 0) for slide in slides)],
+        pads=_pads(slides),
     )
 
 
@@ -68,9 +78,9 @@ def _image_gradient(g: Term, kernel: Term, slides: Sequence[_Slide], group: int)
         group=group,
         strides=[slide.stride for slide in slides],
         dilations=[slide.dilation for slide in slides],
-        pads=[*(slide.before for slide in slides), *(max(slide.after, 0) for slide in slides)],
+        pads=_pads(slides),
     )
-    return padded(image, [0] * (len(slides) + 2), [0, 0, *(max(-slide.after, 0) for slide in slides)])
+    return padded(image, *_unread(slides, 1))
 
 
 def _kernel_gradient(image: Term, shape: Shape, g: Term, slides: Sequence[_Slide], group: int) -> Term:
@@ -93,8 +103,7 @@ def conv(at: GradientContext) -> Term:
     node, group, is_transposed = at.node, at.node.parameter("group", 1), at.node.op == "ConvTranspose"
     if at.index == 2:
         return at.g.sum([0, *range(2, node.input().rank)], keep=False)
-    image, positions = (node.output(), node.input()) if is_transposed else (node.input(), node.output())
-    slides = _slides(node, image, positions, node.input(1).dims[2:])
+    image, slides = node.output() if is_transposed else node.input(), _slides(node)
     if at.index == 0:
         return (_convolve if is_transposed else _image_gradient)(at.g, at.input(1), slides, group)
     wide, narrow = (at.g, at.input(0)) if is_transposed else (at.input(0), at.g)
@@ -119,7 +128,7 @@ def _unpooled(at: GradientContext, slides: Sequence[_Slide], parts: Sequence[Ter
 @gradient_of("MaxPool")
 def max_pool(at: GradientContext) -> Term:
     """The first maximum of each window takes the gradient. MaxPool's own indices would keep it from being split."""
-    slides = _slides(at.node, at.node.input(), at.node.output(), at.node.parameter("kernel_shape"))
+    slides = _slides(at.node)
     image = padded(at.x, [0, 0, *(s.before for s in slides)], [0, 0, *(s.after for s in slides)], -math.inf)
     left, parts = at.g, []
     for offset in _offsets(slides):
@@ -134,12 +143,11 @@ def max_pool(at: GradientContext) -> Term:
 
 @gradient_of("AveragePool")
 def average_pool(at: GradientContext) -> Term:
-    slides = _slides(at.node, at.node.input(), at.node.output(), at.node.parameter("kernel_shape"))
-    pads, share = at.node.parameter("pads"), at.g
-    for dim, slide in enumerate(slides):
+    slides, share = _slides(at.node), at.g
+    for dim, (slide, written) in enumerate(zip(slides, windows.slides(at.node), strict=True)):
         start, stop = 0, slide.length
         if at.node.parameter("count_include_pad"):  # but not what `ceil_mode` adds to it
-            start, stop = -slide.before, stop + (pads[len(slides) + dim] if pads else 0)
+            start, stop = -slide.before, stop + max(evaluate(written.after), 0)
         read = np.add.outer(np.arange(slide.positions) * slide.stride, np.arange(slide.kernel) * slide.dilation)
         counts = ((read >= start + slide.before) & (read < stop + slide.before)).sum(axis=1)
         share = share / share.named(at.emit.constant(counts.reshape(-1, *[1] * (len(slides) - dim - 1)), share.dtype))

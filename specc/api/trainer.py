@@ -108,13 +108,15 @@ class Trainer:
                     self.save(checkpoint)
                 if self._job.rank == 0:
                     advance(1)
-        self._assign()
+        self._assign(self._run())
         return losses
 
     def weights(self) -> dict[str, Array]:
         """The whole of each parameter, under its name in the model."""
-        self._assign()
-        return {name: self._run().fetch(name) for name in self._run().parameters}
+        run = self._run()
+        weights = {name: run.fetch(name) for name in run.parameters}
+        self._assign(run, weights.__getitem__)
+        return weights
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -160,7 +162,6 @@ class Trainer:
             self._started = self._start(model)
         return self._started
 
-    def _assign(self, run: TrainingRun | None = None) -> None:
-        run = run or self._run()
+    def _assign(self, run: TrainingRun, fetch: Callable[[str], Array] | None = None) -> None:
         for name in (name for name in run.parameters if name in self._parameters):
-            self._parameters[name].value = run.fetch(name)
+            self._parameters[name].value = (fetch or run.fetch)(name)

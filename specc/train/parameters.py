@@ -27,7 +27,8 @@ def trainable(source: Source, graph: Graph, freeze: Sequence[str], only: Sequenc
     constants = exported_constants(proto)
     names = {tensor.name: bool(tensor.dims) and tensor.name not in constants for tensor in stored}
     if (traced := notes_of(source.proto.metadata_props).get(TRACED_KEY)) is not None:
-        names = {name: name in json.loads(traced) for name in names}
+        parameters = set(json.loads(traced))
+        names = {name: name in parameters for name in names}
     aliases = {name: _aliases(graph, name) for name in names} if freeze or only else {}
 
     def matching(pattern: str, verb: str) -> list[str]:

@@ -32,9 +32,9 @@ def footprint_of(home: RankHome) -> Footprint:
     constants = [index for segment in built.values() for index in segment.constants]
     files = [*{index for steps in calls for step in steps for index in step.weights}]
     files += set(constants) if package.shares_constants else constants
-    pool: Counter[int] = Counter()
+    pool, segments = Counter[int](), {segment.name: segment for segment in package.segments}
     for variant in package.variants:
-        pool |= _buffers(variant, home.rank, {segment.name: segment for segment in package.segments})
+        pool |= _buffers(variant, home.rank, segments)
     return Footprint(
         len(built),
         max(sum(step.segment in built for step in steps) for steps in calls),

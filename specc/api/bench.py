@@ -11,10 +11,10 @@ import numpy as np
 from specc.api.backends import open_programs
 from specc.api.generator import open_decoder
 from specc.api.run import Inputs, check_input_choice, given_inputs
+from specc.bundle.ports import tensor_named
 from specc.bundle.read import read_graph
 from specc.errors import SpeccError
 from specc.files import PathLike
-from specc.generate.interface import tensor_named
 from specc.generate.loop import Loop
 from specc.generate.request import longest_of, make_request
 from specc.ir.source.model import ModelLike, Source, open_model

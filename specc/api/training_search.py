@@ -9,6 +9,7 @@ from specc.api.planning import PlanOptions, make_plan
 from specc.api.searching import SearchOptions
 from specc.errors import SpeccError, SpeccWarning
 from specc.ir.source.model import Source
+from specc.layout.mesh import divisors
 from specc.plan.cost import price
 from specc.plan.plan import Plan
 from specc.report.text import bytes_text
@@ -50,10 +51,11 @@ def best_for_training(
 
 def _presets(forward: Source, options: PlanOptions, devices: int, parts: int) -> Iterator[Plan]:
     """There are none where the user has chosen the mesh."""
+    if any(options.get(axis) is not None for axis in ("dp", "tp", "pp")):
+        return
     rest: Any = {key: it for key, it in options.items() if key not in SearchOptions.__annotations__}
-    divisors = [count for count in range(1, devices + 1) if devices % count == 0]
-    for pp in (divisors if parts > 1 else [1]) if all(rest.get(it) is None for it in ("dp", "tp", "pp")) else ():
-        for tp in (count for count in divisors if devices // pp % count == 0):
+    for pp in divisors(devices) if parts > 1 else [1]:
+        for tp in divisors(devices // pp):
             counts = {"pp": pp, "dp": devices // pp // tp, "tp": tp}
             with suppress(SpeccError):
                 yield make_plan(forward, **rest | {axis: count for axis, count in counts.items() if count > 1})

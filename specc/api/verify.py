@@ -14,9 +14,10 @@ from specc.api.run import Inputs, check_input_choice, given_inputs, read_inputs
 from specc.ascend.package.emulate import FLOAT16_TOLERANCE, Float16Runner
 from specc.ascend.package.read import is_package
 from specc.ascend.package.source import as_packaged
+from specc.bundle.ports import tensor_named
 from specc.errors import Faults, SpeccError, UsageError, warn
 from specc.files import PathLike
-from specc.generate.interface import Interface, tensor_named
+from specc.generate.interface import Interface
 from specc.generate.proof import Teacher, compare_steps, given_tokens, made_tokens
 from specc.ir.source.model import ModelLike, Source, open_model
 from specc.report.text import counted

@@ -11,7 +11,7 @@ from specc.errors import SpeccError
 from specc.ir.constant import Array
 from specc.layout.cut import piece_range
 from specc.layout.size import shape_text
-from specc.schemas.bundle_pb2 import Port, Tensor
+from specc.schemas.bundle_pb2 import Bundle, Port, Tensor
 
 Lengths = tuple[int, ...]
 
@@ -35,6 +35,15 @@ class _Window(NamedTuple):
     slices: tuple[slice, ...]
     held: Lengths  # of each factor
     shape: Lengths
+
+
+def tensor_named(tensors: Iterable[Tensor], name: str) -> Tensor:
+    return next(tensor for tensor in tensors if tensor.name == name)
+
+
+def unit_of(manifest: Bundle, dim: str) -> int:
+    """The number that a symbolic dimension must be a multiple of."""
+    return math.lcm(*(need.multiple_of for need in manifest.requires if need.dim == dim))
 
 
 def part_of(port: Port) -> Part:

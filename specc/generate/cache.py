@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from specc.bundle.ports import piece_shape, take
+from specc.bundle.ports import piece_shape, take, tensor_named
 from specc.bundle.read import DTYPES
-from specc.generate.interface import Interface, Variant, tensor_named
+from specc.generate.interface import Interface, Variant
 from specc.ir.constant import Array
 from specc.runtime.backend import Stretch
 from specc.runtime.executor import Replay
@@ -17,6 +17,7 @@ from specc.schemas.bundle_pb2 import Decoder
 
 _SLIDING_SLACK = 64  # slots beyond the window, so that the kernel moves the rest only once in so many tokens
 _Held = dict[int, dict[str, Any]]
+_Forms = dict[tuple[int, str], tuple[tuple[int, ...], np.dtype[Any]]]
 
 
 class Cache:
@@ -83,6 +84,12 @@ class Cache:
         shape[cache.axis] = past.shape[cache.axis].size or slots
         return shape, DTYPES[past.dtype]
 
+    def _pieces(self, loaded: LoadedProgram[Any], cache: Decoder.Cache, slots: int) -> _Forms:
+        """The shape and type that each rank of this process holds, by that rank and the cache's name."""
+        (shape, dtype), parts = self._form(loaded, cache, slots), loaded.takers[cache.past]
+        ranks = parts.keys() & loaded.ranks
+        return {(rank, cache.past): (piece_shape(cache.past, tuple(shape), parts[rank]), dtype) for rank in ranks}
+
     def _fitted(self, held: Mapping[str, Any], variant: Variant) -> Mapping[str, Any]:
         """A growing cache of fixed length is a window, which loses or gains padding on its left."""
         if self._is_shared or variant.past is None:
@@ -114,12 +121,10 @@ class CacheInPlace(Cache):
         return buffers
 
     def _empty(self, loaded: LoadedProgram[Any], slots: int) -> _Held:
-        forms = {}
+        forms: _Forms = {}
         for cache in self._caches:
             own_slots = min(max(slots, cache.window), cache.window + _SLIDING_SLACK) if cache.window else slots
-            shape, dtype = self._form(loaded, cache, own_slots)
-            for rank in loaded.takers[cache.past].keys() & loaded.ranks:
-                forms[rank, cache.past] = piece_shape(cache.past, tuple(shape), loaded.takers[cache.past][rank]), dtype
+            forms |= self._pieces(loaded, cache, own_slots)
         sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in forms.values()]
         block, held = np.full(sum(sizes), 0, np.uint8), {rank: dict[str, Any]() for rank in loaded.ranks}
         for ((rank, name), (local, dtype)), memory in zip(
@@ -175,8 +180,6 @@ class AppendedCache(Cache):
         """Zeros, since a slot that has no weight would still spread a NaN. No two ranks share an array."""
         held: _Held = {rank: {} for rank in loaded.ranks}
         for cache in self._caches:
-            shape, dtype = self._form(loaded, cache, slots)
-            for rank in loaded.takers[cache.past].keys() & loaded.ranks:
-                piece = piece_shape(cache.past, tuple(shape), loaded.takers[cache.past][rank])
-                held[rank][cache.past] = loaded.backend.runner.to_device(np.zeros(piece, dtype))
+            for (rank, name), form in self._pieces(loaded, cache, slots).items():
+                held[rank][name] = loaded.backend.runner.to_device(np.zeros(*form))
         return held

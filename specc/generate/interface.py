@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from specc.bundle.ports import part_of
+from specc.bundle.ports import part_of, tensor_named
 from specc.errors import SpeccError
 from specc.runtime.schedule import Program
 from specc.schemas.bundle_pb2 import Bundle, Requirement, Tensor
@@ -93,7 +93,3 @@ class Interface:
         if self.is_shared:
             return variant.total == variant.past
         return self.takes_left_padding and variant.total == variant.past + (variant.new or -1)
-
-
-def tensor_named(tensors: Sequence[Tensor], name: str) -> Tensor:
-    return next(tensor for tensor in tensors if tensor.name == name)

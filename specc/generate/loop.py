@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from specc.bundle.ports import take
+from specc.bundle.ports import take, tensor_named, unit_of
 from specc.bundle.read import DTYPES
 from specc.generate.cache import AppendedCache, Cache, CacheInPlace
-from specc.generate.interface import Interface, Variant, tensor_named
+from specc.generate.interface import Interface, Variant
 from specc.generate.ranks import load_ranks
 from specc.generate.request import Request
 from specc.generate.sampling import Ballot, Logits
@@ -61,7 +61,7 @@ class Loop:
         stays = all(first.stays(first.givers[cache.present], cache.past) for cache in self._decoder.caches)
         self._is_in_place = self._is_shared and stays and backend.runner.bind is not None
         batch = tensor_named(manifest.inputs, self._decoder.tokens).shape[0].symbol
-        self._unit = math.lcm(*(need.multiple_of for need in manifest.requires if need.dim == batch))
+        self._unit = unit_of(manifest, batch)
         parts = (part for cache in self._decoder.caches for part in first.takers[cache.past].values())
         # Whether a batch of one unit is one row on each rank.
         self._is_dealt = all(math.prod(it.pieces for it in chain(*part[:1])) == self._unit for part in parts)

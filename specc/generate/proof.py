@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from specc.bundle.decoder import interface_of
-from specc.bundle.ports import take
+from specc.bundle.ports import take, tensor_named
 from specc.bundle.read import DTYPES
 from specc.errors import SpeccError
 from specc.generate.cache import AppendedCache
-from specc.generate.interface import Interface, tensor_named
+from specc.generate.interface import Interface
 from specc.ir.constant import Array
 from specc.ir.source.model import Source
 from specc.runtime.backend import Backend

@@ -1,4 +1,4 @@
-"""How MoE and QMoE route tokens, in plain operators."""
+"""How MoE and QMoE route tokens, in plain operators, and how QMoE stores its weights."""
 
 from onnx import TensorProto
 
@@ -24,3 +24,11 @@ def route(emit: Builder, node: Node, scores: str, weights: str, dtype: int) -> t
     if node.parameter("normalize_routing_weights") or (node.op == "QMoE" and not weights):
         shares = emit.op("Div", shares, emit.op("ReduceSum", shares, axes=[1]))
     return chosen, emit.cast(shares, TensorProto.FLOAT, dtype)
+
+
+def has_plain_integers(node: Node) -> bool:
+    """Of a QMoE. Weights for a GPU, which takes only 16-bit floats, are by default in its own order."""
+    bits = node.attrs.get("expert_weight_bits", 4)
+    is_raw = node.attrs.get("weights_prepacked", int(node.input().dtype != TensorProto.FLOAT)) == 0
+    is_uniform = all(node.attrs.get(f"fc{layer}_expert_weight_bits", bits) == bits for layer in (1, 2, 3))
+    return is_raw and is_uniform and node.attrs.get("quant_type", "int") == "int"

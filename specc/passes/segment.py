@@ -10,7 +10,7 @@ from onnx import helper
 
 from specc.errors import SpeccError
 from specc.ir.schema import SPECC
-from specc.ir.source.walk import captured_names
+from specc.ir.source.walk import read_names
 
 _OLDEST_IR = 4  # before it, every initializer had to be an input too
 
@@ -30,7 +30,7 @@ class Segmenter:
         kept = (name for node in self.nodes for name in node.output if name in keep)
         self.outputs = tuple(dict.fromkeys([*(info.name for info in graph.output), *kept]))
         self.available = set(self.inputs)
-        self.reads = [[name for name in (*node.input, *captured_names(node)) if name] for node in self.nodes]
+        self.reads = list(map(read_names, self.nodes))
         self.last_read = {name: index for index, names in enumerate(self.reads) for name in names}
         self.last_read.update(dict.fromkeys(self.outputs, len(self.nodes)))
         self.count = 0

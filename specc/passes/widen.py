@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from specc.ir.source.walk import captured_names
+from specc.ir.source.walk import read_names
 
 _NARROW, _WIDE = TensorProto.BFLOAT16, TensorProto.FLOAT
 _TYPE_ATTRIBUTES = ("dtype", "output_dtype")
@@ -48,7 +48,7 @@ class _Widener:
         """Each of `casts` goes before the first node that needs it, and so into that node's segment."""
         written: list[onnx.NodeProto] = []
         for node in map(copy.copy, nodes):
-            written += [casts.pop(name) for name in (*node.input, *captured_names(node)) if name in casts]
+            written += [casts.pop(name) for name in read_names(node) if name in casts]
             node.input[:], node.output[:] = (
                 [renamed.get(it, it) for it in names] for names in (node.input, node.output)
             )

@@ -3,11 +3,9 @@
 import itertools
 from collections.abc import Sequence
 
-from onnx import TensorProto
-
 from specc.ir.builder import Builder
 from specc.ir.graph import Graph, Node, Value
-from specc.ir.routing import ROUTER_WEIGHTS, route
+from specc.ir.routing import ROUTER_WEIGHTS, has_plain_integers, route
 from specc.ir.schema import CONTRIB, EXPERTS, SPECC
 from specc.ir.write import write_attributes
 from specc.layout.size import Size, evaluate, product
@@ -105,11 +103,9 @@ def _sliced_plain(node: Node) -> dict[int, str]:
 
 
 def _sliced_quantized(node: Node) -> dict[int, str]:
-    """As `_sliced_plain`. Weights for a GPU, which takes only 16-bit floats, are by default in its own order."""
+    """As `_sliced_plain`."""
     bits, width = node.parameter("expert_weight_bits", 4), node.input().dims[-1]
-    is_raw = node.parameter("weights_prepacked", 0 if node.input().dtype == TensorProto.FLOAT else 1) == 0
-    is_uniform = all(node.parameter(f"fc{layer}_expert_weight_bits", bits) == bits for layer in (1, 2, 3))
-    if not is_raw or not is_uniform or node.parameter("quant_type", "int") != "int" or 8 % bits:
+    if not has_plain_integers(node) or 8 % bits:
         return {}
     per_byte, (_, made, stored), has_blocks = 8 // bits, node.input(5).dims, node.input(6).rank == 3
     if made != width or node.input(2).dims[2] * per_byte != width:

@@ -1,11 +1,10 @@
 """Running a batch padded to what the ranks divide, and in parts so that a pipeline's stages work at the same time."""
 
-import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from specc.bundle.ports import Lengths
+from specc.bundle.ports import Lengths, unit_of
 from specc.errors import SpeccError, UsageError, warn
 from specc.layout.cut import Indices
 from specc.runtime.backend import HostValue
@@ -15,7 +14,7 @@ from specc.schemas.bundle_pb2 import Bundle
 
 def row_unit(manifest: Bundle) -> int:
     """The number that each part of a batch is a multiple of."""
-    return math.lcm(*(need.multiple_of for need in manifest.requires if need.dim == manifest.batch))
+    return unit_of(manifest, manifest.batch)
 
 
 class Rows:

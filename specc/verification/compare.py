@@ -12,7 +12,7 @@ import onnx
 from specc.bundle.ports import take, whole_shape
 from specc.errors import SeveralError, SpeccError
 from specc.ir.source.model import Source
-from specc.ir.source.walk import all_nodes, captured_names, every_node
+from specc.ir.source.walk import all_nodes, every_node, read_names
 from specc.runtime.backend import Backend, HostValue
 from specc.runtime.backends.ort import Settings
 from specc.runtime.feeds import lengths_of
@@ -221,11 +221,7 @@ def _ancestors(graph: onnx.GraphProto, name: str) -> list[str]:
     computed = (producers.keys() | {info.name for info in graph.input}) - {t.name for t in graph.initializer} - {""}
     found, seen = [name], {name}
     for node in (producers[value] for value in found if value in producers):
-        new = [
-            read
-            for read in dict.fromkeys((*node.input, *captured_names(node)))
-            if read in computed and read not in seen
-        ]
+        new = [read for read in dict.fromkeys(read_names(node)) if read in computed and read not in seen]
         found += new
         seen.update(new)
     return found[1:]

@@ -18,7 +18,7 @@ from specc.bundle.read import read_graph, read_record
 from specc.errors import SpeccError
 from specc.ir.constant import Array, Constant, numpy_type, onnx_type
 from specc.ir.source.model import Source
-from specc.ir.source.walk import captured_names
+from specc.ir.source.walk import read_names
 from specc.layout.cut import fit, held_indices
 from specc.layout.layout import Layout, slice_of
 from specc.layout.mesh import Mesh, group
@@ -236,7 +236,7 @@ class InnerTensors:
         """The result's node, and those before it whose results the ranks never had, since a pass replaced them."""
         made, reads = [result], list[str]()
         for node in (self._producers[name] for name in made):
-            for read in filter(None, (*node.input, *captured_names(node))):
+            for read in read_names(node):
                 found = made if read in self._producers and read not in self._holdings else reads
                 found += [read] * (read not in found)
         nodes = [node for node in self._model.graph.node if not set(made).isdisjoint(node.output)]

@@ -4,7 +4,6 @@ import itertools
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
@@ -12,6 +11,7 @@ import specc
 from specc.ir.write import write_model
 from specc.layout.size import evaluate, shape_text, symbols
 from specc.passes.load import load_graph
+from tests.random_graphs import source_outputs
 from tests.sharding import model, split, values
 from tests.sweeps import some
 
@@ -29,22 +29,12 @@ def one_node(op, opset, shape, operands, attributes):
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=10)
 
 
-def run_once(source, x):
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
-    try:
-        return onnxruntime.InferenceSession(source.SerializeToString(), options).run(None, {"x": x})
-    except Exception:
-        return None
-
-
 def sweep(op, opset, operands=(), shape=(1, 1, "n"), lengths=LENGTHS, is_formula=True, **attributes):
     """The number of lengths that onnxruntime takes."""
     symbolic, count = one_node(op, opset, shape, operands, attributes), 0
     for length in lengths:
         x = values([length if n == "n" else n for n in shape])
-        if (results := run_once(symbolic, x)) is None:
+        if (results := source_outputs(symbolic, {"x": x})) is None:
             continue
         case, (expected,), count = f"{op} {attributes} {operands} at {length}", results, count + 1
         formulas = load_graph(symbolic).outputs[0].dims
@@ -56,7 +46,7 @@ def sweep(op, opset, operands=(), shape=(1, 1, "n"), lengths=LENGTHS, is_formula
 
         written = write_model(bound)
         written.graph.output[0].ClearField("type")
-        (again,) = run_once(written, x)
+        (again,) = source_outputs(written, {"x": x})
         np.testing.assert_allclose(again, expected, rtol=1e-5, atol=1e-6, err_msg=case)
         inferred = onnx.shape_inference.infer_shapes(written).graph.output[0].type.tensor_type.shape.dim
         for dim, wanted in zip(inferred, expected.shape, strict=False):
@@ -131,7 +121,7 @@ def test_slices_of_shapes_are_folded_as_onnxruntime_runs_them():
     for start, stop, step in itertools.product((-9, -1, 0, 2, 9), (-9, -1, 0, 9, 2**63 - 1), (-2, -1, 1)):
         text = "g (float[2,3,5,7] x) => (int64[n] y) { s = Shape(x)  y = Slice(s, a, b, zero, c) }"
         source = model(text, a=[start], b=[stop], c=[step], zero=[0])
-        (expected,) = run_once(source, values((2, 3, 5, 7)))
+        (expected,) = source_outputs(source, {"x": values((2, 3, 5, 7))})
         assert load_graph(source).outputs[0].known.tolist() == expected.tolist()
 
 

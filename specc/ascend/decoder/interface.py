@@ -1,10 +1,9 @@
 """The inputs and outputs of a decoder that is told each row's span, and the lengths that it is built for."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
-from specc.bundle.ports import part_of
+from specc.bundle.ports import part_of, tensor_named, unit_of
 from specc.errors import SpeccError, UsageError
 from specc.ir.names import fresh
 from specc.runtime.feeds import named_lengths
@@ -18,7 +17,7 @@ class SpanError(Exception):
 
 
 def check_lengths(manifest: Bundle, dims: Mapping[str, int], longest: int) -> None:
-    batch, new = _named(manifest, manifest.decoder.tokens).shape
+    batch, new = tensor_named(manifest.inputs, manifest.decoder.tokens).shape
     if others := sorted(dims.keys() - {batch.symbol}):
         raise UsageError(f'--max-length chooses every length but the batch, so leave out "{others[0]}"')
     if longest < 2:
@@ -31,9 +30,8 @@ def check_lengths(manifest: Bundle, dims: Mapping[str, int], longest: int) -> No
 
 
 def batch_of(manifest: Bundle, dims: Mapping[str, int]) -> int:
-    length = _named(manifest, manifest.decoder.tokens).shape[0]
-    needs = [need.multiple_of for need in manifest.requires if need.dim == length.symbol]
-    return length.size or dims.get(length.symbol, math.lcm(*needs))
+    length = tensor_named(manifest.inputs, manifest.decoder.tokens).shape[0]
+    return length.size or dims.get(length.symbol, unit_of(manifest, length.symbol))
 
 
 def widths(longest: int) -> list[int]:
@@ -42,7 +40,7 @@ def widths(longest: int) -> list[int]:
 
 
 def span_bindings(manifest: Bundle, dims: Mapping[str, int], longest: int) -> list[dict[str, int]]:
-    batch, new = _named(manifest, manifest.decoder.tokens).shape
+    batch, new = tensor_named(manifest.inputs, manifest.decoder.tokens).shape
     rows = {batch.symbol: batch_of(manifest, dims)} if batch.symbol else {}
     return [rows | {new.symbol: width} for width in widths(longest)]
 
@@ -66,11 +64,11 @@ def span_manifest(manifest: Bundle, longest: int) -> Bundle:
     names: dict[str, Any] = {field: fresh(taken, f"specc.{field}") for field in ("span", "best_scores", "best_places")}
     caches = [Decoder.Cache(past=it.past, present=it.present, axis=it.axis, is_shared=True) for it in old.caches]
     changed.decoder.CopyFrom(Decoder(tokens=old.tokens, logits=old.logits, caches=caches, longest=longest, **names))
-    tokens, span = _named(manifest, old.tokens), changed.decoder.span
+    tokens, span = tensor_named(manifest.inputs, old.tokens), changed.decoder.span
     inputs = [tokens, Tensor(name=span, dtype="int32", shape=[tokens.shape[0], Tensor.Length(size=2)])]
     for cache in old.caches:
         shape = _cache_shape(manifest, cache, longest)
-        inputs.append(Tensor(name=cache.past, dtype=_named(manifest, cache.past).dtype, shape=shape))
+        inputs.append(Tensor(name=cache.past, dtype=tensor_named(manifest.inputs, cache.past).dtype, shape=shape))
     for field in ("inputs", "requires"):
         changed.ClearField(field)
     changed.inputs.extend(inputs)
@@ -97,12 +95,12 @@ def _span_port(name: str, rank: Rank, decoder: Decoder) -> Port:
 
 def _cache_shape(manifest: Bundle, cache: Decoder.Cache, slots: int) -> list[Tensor.Length]:
     """A length that the input leaves open, such as the size of a head, is the output's."""
-    batch = _named(manifest, manifest.decoder.tokens).shape[0]
-    pairs = zip(_named(manifest, cache.past).shape, _named(manifest, cache.present).shape, strict=True)
+    batch = tensor_named(manifest.inputs, manifest.decoder.tokens).shape[0]
+    pairs = zip(
+        tensor_named(manifest.inputs, cache.past).shape,
+        tensor_named(manifest.outputs, cache.present).shape,
+        strict=True,
+    )
     shape = [taken if taken.size else given if given.size else batch for taken, given in pairs]
     shape[cache.axis] = Tensor.Length(size=slots)
     return shape
-
-
-def _named(manifest: Bundle, name: str) -> Tensor:
-    return next(tensor for tensor in (*manifest.inputs, *manifest.outputs) if tensor.name == name)

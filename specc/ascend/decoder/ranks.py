@@ -10,7 +10,7 @@ from specc.ascend.decoder.interface import SpanError, check_lengths, span_bindin
 from specc.ascend.decoder.spans import with_span
 from specc.ascend.decoder.step import make_step
 from specc.ascend.legalise.ranks import Ranks
-from specc.bundle.ports import part_of, piece_shape
+from specc.bundle.ports import part_of, piece_shape, tensor_named
 from specc.errors import SpeccError, warn
 from specc.ir.graph import Graph
 from specc.runtime.schedule import Program
@@ -58,4 +58,4 @@ class _SpanRanks(Ranks):
 
 
 def _token_shape(bound: Bundle) -> list[int]:
-    return next([length.size for length in it.shape] for it in bound.inputs if it.name == bound.decoder.tokens)
+    return [length.size for length in tensor_named(bound.inputs, bound.decoder.tokens).shape]

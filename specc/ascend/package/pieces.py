@@ -8,7 +8,7 @@ import onnx
 
 from specc.ascend.legalise.graph import Legal
 from specc.ir.schema import SPECC
-from specc.ir.source.walk import captured_names, renamed
+from specc.ir.source.walk import read_names, renamed
 from specc.ir.write import write_model
 from specc.passes.segment import Segmenter
 
@@ -58,10 +58,6 @@ def pieces_of(legal: Legal, opset: int) -> Iterator[Piece | onnx.NodeProto]:
             yield part
 
 
-def _reads(node: onnx.NodeProto) -> list[str]:
-    return [*node.input, *captured_names(node)]
-
-
 def _phases(nodes: _Nodes, on_npu: Collection[str]) -> list[_Nodes]:
     """The two sides take turns, and each node runs in the first turn that it can. Either side may start."""
     options = []
@@ -69,7 +65,7 @@ def _phases(nodes: _Nodes, on_npu: Collection[str]) -> list[_Nodes]:
         turns: dict[str, int] = {}
         phases: dict[int, _Nodes] = {}
         for node in nodes:
-            turn = max([first_side, *(turns.get(name, 0) for name in _reads(node))])
+            turn = max([first_side, *(turns.get(name, 0) for name in read_names(node))])
             turn += (turn % 2 == 0) != any(name in on_npu for name in node.output)
             turns |= dict.fromkeys(filter(None, node.output), turn)
             phases.setdefault(turn, []).append(node)
@@ -97,7 +93,7 @@ def _with_weights(nodes: _Nodes, makers: Mapping[str, onnx.NodeProto], copies: d
 
     ordered = _Nodes()
     for node in nodes:
-        for name in _reads(node):
+        for name in read_names(node):
             if name in makers and name not in copies:
                 copies |= {made: made + suffix for made in makers[name].output if made}
                 ordered += _with_weights([makers[name]], makers, copies, suffix)

@@ -7,6 +7,7 @@ import onnx
 
 from specc.ascend.package.aipp import preprocessing
 from specc.ascend.package.read import PackagedProgram, shape_of
+from specc.bundle.ports import tensor_named
 from specc.ir.builder import Builder
 from specc.ir.names import fresh
 from specc.ir.source.model import Source
@@ -39,7 +40,7 @@ def _take_images(model: onnx.ModelProto, aipp: Aipp, manifest: Bundle) -> None:
     image, floats = next(info for info in graph.input if info.name == name), fresh(taken, name)
     result, shape = (
         onnx.helper.make_value_info(floats, image.type),
-        next(shape_of(it) for it in manifest.inputs if it.name == name),
+        shape_of(tensor_named(manifest.inputs, name)),
     )
     image.CopyFrom(onnx.helper.make_tensor_value_info(name, onnx.TensorProto.UINT8, shape))
     preprocessing(emit := Builder({"": opset}, taken), aipp, image, result)

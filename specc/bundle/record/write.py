@@ -1,4 +1,4 @@
-"""Writing the record of a plan that a bundle keeps. `restore` reads it."""
+"""Writing the record of a plan that a bundle keeps. `read` restores it."""
 
 import json
 from collections.abc import Iterable

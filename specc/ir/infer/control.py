@@ -9,7 +9,7 @@ from typing import cast
 import onnx
 
 from specc.ir.graph import Graph, Node, Value
-from specc.ir.infer.types import Type, read_type
+from specc.ir.infer.types import Type, element_of, read_type
 from specc.layout.size import at_least, symbols
 
 # The types of a body's outputs, given those of its inputs. `None` where the body is invalid for them.
@@ -36,10 +36,7 @@ def _unranked(kind: Type) -> Type:
         return Type(kind.dtype)
     container = onnx.TypeProto()
     container.CopyFrom(kind.container)
-    inner = container
-    while (field := inner.WhichOneof("value")) in ("sequence_type", "optional_type"):
-        inner = getattr(inner, field).elem_type
-    if inner.HasField("tensor_type"):
+    if (inner := element_of(container)).HasField("tensor_type"):
         inner.tensor_type.ClearField("shape")
     return Type(container=container)
 

@@ -88,12 +88,16 @@ def _ask_libraries(node: Node, dtype: int = 0) -> list[Type]:
     return [kind._replace(container=kind.container and _without_names(kind.container)) for kind in results]
 
 
+def element_of(container: onnx.TypeProto) -> onnx.TypeProto:
+    """The type inside any sequences and optionals."""
+    while (field := container.WhichOneof("value")) in ("sequence_type", "optional_type"):
+        container = getattr(container, field).elem_type
+    return container
+
+
 def _without_names(container: onnx.TypeProto) -> onnx.TypeProto:
     """The plain names mean something else to the next node."""
-    inner = container
-    while (field := inner.WhichOneof("value")) in ("sequence_type", "optional_type"):
-        inner = getattr(inner, field).elem_type
-    for dim in (dim for dim in inner.tensor_type.shape.dim if dim.dim_param):
+    for dim in (dim for dim in element_of(container).tensor_type.shape.dim if dim.dim_param):
         dim.ClearField("dim_param")
     return container
 

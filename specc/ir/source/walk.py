@@ -35,13 +35,17 @@ def node_tensors(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.TensorProto]:
             yield from graph.initializer
 
 
-def captured_names(node: onnx.NodeProto) -> list[str]:
-    """The names that the node's subgraphs read from outside."""
+def read_names(node: onnx.NodeProto) -> list[str]:
+    """Its operands that are not left out, and then what its subgraphs read from outside."""
+    return [*filter(None, node.input), *_captured_names(node)]
+
+
+def _captured_names(node: onnx.NodeProto) -> list[str]:
     names: dict[str, None] = {}
     for graph in subgraphs(node):
         own = {value.name for value in graph.input} | {tensor.name for tensor in graph.initializer}
         own.update(name for inner in graph.node for name in inner.output)
-        read = [name for inner in graph.node for name in (*inner.input, *captured_names(inner))]
+        read = [name for inner in graph.node for name in read_names(inner)]
         names.update((name, None) for name in (*read, *(out.name for out in graph.output)) if name and name not in own)
     return list(names)
 

@@ -9,7 +9,7 @@ import numpy as np
 from onnx import TensorProto
 
 from specc.ir.graph import Node
-from specc.ir.routing import ROUTER_WEIGHTS, route
+from specc.ir.routing import ROUTER_WEIGHTS, has_plain_integers, route
 from specc.ir.schema import CONTRIB
 from specc.passes.decompose.codes import Blocks, Rows, array_of, codes_of
 from specc.passes.decompose.fused import gelu
@@ -97,11 +97,8 @@ def _layer(emit: Editor, node: Node, operands: tuple[int, ...], columns: str, ta
 
 
 def _blocks(node: Node, operands: tuple[int, ...], bits: int) -> Blocks:
-    """Weights for a GPU, which takes only 16-bit floats, are by default in its own order."""
     weights, _, scales, zeros = operands
-    is_raw = node.attrs.get("weights_prepacked", int(node.input().dtype != TensorProto.FLOAT)) == 0
-    is_uniform = all(node.attrs.get(f"fc{layer}_expert_weight_bits", bits) == bits for layer in (1, 2, 3))
-    if not is_raw or not is_uniform or node.attrs.get("quant_type", "int") != "int":
+    if not has_plain_integers(node):
         raise UnsupportedError("cannot be decomposed, as its weights are not plain integers", "export it for the CPU")
     codes = codes_of(node.input(weights), bits)
     factors = array_of(node.input(scales)).reshape(*codes.shape[:2], -1)

@@ -46,3 +46,8 @@ def test_an_unknown_chip_is_only_a_warning():
 def test_a_misspelt_chip_is_refused_with_its_spelling(soc):
     with pytest.raises(UsageError, match='Ascend910B3"'):
         collectives_of(soc, 2)
+
+
+def test_only_the_chips_before_the_a2_saturate():
+    old = ["Ascend310", "Ascend310B4", "Ascend310P3", "Ascend910A", "Ascend910B", "Ascend910ProB"]
+    assert [soc for soc in [*old, "Ascend910B3", "Ascend910_9391", "Ascend950"] if family_of(soc).saturates] == old

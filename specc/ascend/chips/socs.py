@@ -23,6 +23,7 @@ class ChipFamily:
     gibibytes: int | None  # the most memory that one of them has
     reduced: frozenset[str] = frozenset()  # the types that HCCL reduces
     has_bfloat16: bool = False
+    saturates: bool = False  # float16 has no infinity or NaN: an overflow gives the largest value, and NaN gives 0
     has_send: bool = True
     takes_weights: bool = False  # its products read weights in the layout that ONNX has, so they can be inputs
     streams: int = 1024
@@ -56,19 +57,20 @@ def _since_a2(key: str, pattern: str, gibibytes: int | None) -> ChipFamily:
 
 # The first match counts. A bare Ascend910B is of the first generation, and a name from the future is like the newest.
 _FAMILIES = (
-    ChipFamily("ascend310b", r"Ascend310B.*", "fp16", 24, has_bfloat16=True, devices=range(1, 2)),
+    ChipFamily("ascend310b", r"Ascend310B.*", "fp16", 24, has_bfloat16=True, saturates=True, devices=range(1, 2)),
     ChipFamily(
         "ascend310p",
         r"Ascend310P.*",
         "fp16",
         48,
         _REDUCED_EVERYWHERE | {"int16"},
+        saturates=True,
         has_send=False,
         devices=range(1, 33),
         all_to_all_devices=(1, 2, 3, 4),
         caveat="HCCL joins 310Ps only on Atlas 300I Duo cards, in one host",
     ),
-    ChipFamily("ascend310", r"Ascend310", "fp16", 8, devices=range(1, 2)),
+    ChipFamily("ascend310", r"Ascend310", "fp16", 8, saturates=True, devices=range(1, 2)),
     _since_a2("ascend910b", r"Ascend910B4", 32),
     _since_a2("ascend910b", r"Ascend910B\d.*", 64),
     _since_a2("ascend910_93", r"Ascend910_93.*", 64),
@@ -79,6 +81,7 @@ _FAMILIES = (
         "fp16",
         32,
         _REDUCED_EVERYWHERE | {"int64"},
+        saturates=True,
         devices=(1, 2, 4, 8),
         all_to_all_devices=(1, 2, 4),
     ),

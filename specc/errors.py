@@ -1,10 +1,12 @@
 """What specc raises. Each class stands for one exit status of the command."""
 
 import difflib
+import shlex
 import traceback
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
 INTERRUPTED = 130  # the exit status after Ctrl-C
@@ -69,7 +71,26 @@ class SpeccWarning(UserWarning):
     """The result is right, but may not be what the user hoped for."""
 
 
+_warned: ContextVar[set[object] | None] = ContextVar("warned", default=None)
+
+
+@contextmanager
+def warning_once() -> Iterator[None]:
+    """Marks one command or public call, in which `warn` gives each message once. The outermost mark counts."""
+    token = _warned.set(set() if _warned.get() is None else _warned.get())
+    try:
+        yield
+    finally:
+        _warned.reset(token)
+
+
 def warn(message: str) -> None:
+    """Gives a `SpeccWarning`, unless this command or call has given the same one."""
+    if (warned := _warned.get()) is not None:
+        key = message, *warnings.filters  # under other filters, as in a search, it may have been ignored
+        if key in warned:
+            return
+        warned.add(key)
     warnings.warn(printable(message), SpeccWarning, stacklevel=2)
 
 
@@ -126,6 +147,12 @@ def internal_error(error: Exception) -> InternalError:
 def printable(text: str) -> str:
     """With escapes for whatever is invisible or could steer a terminal."""
     return text if text.isprintable() else "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def flag_text(flag: str, value: object) -> str:
+    """Returns a flag with its value for a hint, quoted so that it can be pasted into a shell."""
+    joint = "=" if str(value).startswith("-") else " "  # argparse would take such a value for the next flag
+    return f"{flag}{joint}{shlex.quote(str(value))}"
 
 
 def some(things: Sequence[object]) -> str:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Unpack
 from specc.api.planning import PlanOptions, make_plan
 from specc.bundle.write import write_bundle, write_graphs
 from specc.converters.model_file import refuse_own_files
-from specc.errors import SpeccError, UsageError
+from specc.errors import SpeccError, UsageError, warning_once
 from specc.files import PathLike, real_path, whole_file
 from specc.ir.decoder import decoder_of
 from specc.ir.source.hub import HUB, download_present
@@ -38,6 +38,7 @@ class Compiled:
         return os.fspath(self.path)
 
 
+@warning_once()
 def check(
     model: ModelLike | Source, *, emit_spec: PathLike | None = None, **options: Unpack[PlanOptions]
 ) -> PlanReport:
@@ -58,6 +59,7 @@ def check(
     return PlanReport(plan)
 
 
+@warning_once()
 def compile(
     model: ModelLike | Source,
     output: PathLike,

@@ -10,7 +10,7 @@ from specc.api.planning import PlanOptions, make_plan
 from specc.converters import ir11_write, mindspore_file, mindspore_write
 from specc.converters.losses import Losses, reporting_losses
 from specc.converters.model_file import refuse_own_files, save_model
-from specc.errors import UsageError
+from specc.errors import UsageError, warning_once
 from specc.files import PathLike, real_path, whole_file
 from specc.ir.source.model import ModelLike, Source, open_model
 from specc.plan.plan import Plan
@@ -22,6 +22,7 @@ _STRATEGY_SUFFIXES = (".ckpt", ".json")
 _TEXT_SUFFIXES = ".json .yaml .yml .txt .onnxtxt .onnxtext .textproto .prototxt .pbtxt .txtpb"
 
 
+@warning_once()
 def convert(
     model: ModelLike | Source,
     output: PathLike,

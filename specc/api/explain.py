@@ -12,7 +12,7 @@ from specc.ascend.package.read import is_package
 from specc.bundle.read import read_manifest
 from specc.bundle.record.read import read_plan
 from specc.cost.profiles import hardware_named
-from specc.errors import SpeccError, UsageError, nearest, printable
+from specc.errors import SpeccError, UsageError, nearest, printable, warning_once
 from specc.files import PathLike, whole_file
 from specc.layout.size import ASSUMED_LENGTH
 from specc.plan.cost import price
@@ -44,6 +44,7 @@ class Explanation:
         return self._text(self.as_dict())
 
 
+@warning_once()
 def explain(
     bundle: PathLike,
     *,

@@ -35,7 +35,7 @@ from specc.ascend.package.script import SCRIPT, WORK
 from specc.ascend.package.variants import Dims, pair_up
 from specc.ascend.package.write import write_manifest, write_segments
 from specc.bundle.read import MANIFEST, damaged_files
-from specc.errors import Faults, OutsideError, SpeccError, UsageError, warn
+from specc.errors import Faults, OutsideError, SpeccError, UsageError, warn, warning_once
 from specc.files import PathLike, real_path, whole_folder
 from specc.generate.interface import Interface
 from specc.report.text import bytes_text
@@ -72,6 +72,7 @@ class Exported:
     on_host: int = 0
 
 
+@warning_once()
 def export(
     bundle: PathLike,
     output: PathLike,

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Self, Unpack
 
 from specc.api.backends import open_backend, open_programs
-from specc.errors import SpeccError
+from specc.errors import SpeccError, warning_once
 from specc.files import PathLike
 from specc.generate.interface import Interface
 from specc.generate.loop import Choice, Loop
@@ -29,6 +29,7 @@ class Generator:
         emulate_float16: Rounds and overflows a package's tensors as a chip would.
     """
 
+    @warning_once()
     def __init__(
         self,
         bundle: PathLike,

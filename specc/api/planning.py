@@ -12,7 +12,7 @@ from specc.api.gather import gather_specs
 from specc.api.searching import SearchOptions, check_search_options, search_for
 from specc.collector import collector_paused
 from specc.cost.profiles import hardware_named
-from specc.errors import Faults, UsageError
+from specc.errors import Faults, UsageError, warning_once
 from specc.files import PathLike
 from specc.ir.collectives import EVERY_COLLECTIVE
 from specc.ir.graph import Graph
@@ -58,6 +58,7 @@ class PlanOptions(SearchOptions, total=False):
     dump_passes: PathLike | None
 
 
+@warning_once()
 @collector_paused()
 def make_plan(model: ModelLike | Source, **options: Unpack[PlanOptions]) -> Plan:
     _check_options(options)

@@ -14,7 +14,7 @@ import onnx
 from specc.api.backends import open_backend
 from specc.api.training import TrainingOptions
 from specc.api.training_run import TrainingRun
-from specc.errors import SpeccError, UsageError
+from specc.errors import SpeccError, UsageError, warning_once
 from specc.files import PathLike
 from specc.ir.constant import Array
 from specc.ir.source.model import ModelLike
@@ -42,6 +42,7 @@ class Trainer:
     trained values from `fit`, `weights` and `close`.
     """
 
+    @warning_once()
     def __init__(
         self,
         model: ModelLike | _Traceable,

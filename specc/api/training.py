@@ -12,7 +12,7 @@ from specc.api.planning import PlanOptions, graph_for, make_plan
 from specc.api.training_search import best_for_training
 from specc.converters import ir11_read, ir11_write
 from specc.converters.model_file import embed_data, refuse_own_files
-from specc.errors import SpeccError, SpeccWarning, UsageError, warn
+from specc.errors import SpeccError, SpeccWarning, UsageError, warn, warning_once
 from specc.files import PathLike
 from specc.ir.graph import Graph
 from specc.ir.source.model import ModelLike, Source, open_model
@@ -54,6 +54,7 @@ class Step(NamedTuple):
     forward: Plan
 
 
+@warning_once()
 def training_step(
     model: ModelLike, loss: Loss, optimizer: Optimizer, **options: Unpack[TrainingOptions]
 ) -> onnx.ModelProto:

@@ -15,7 +15,7 @@ from specc.ascend.package.emulate import FLOAT16_TOLERANCE, Float16Runner
 from specc.ascend.package.read import is_package
 from specc.ascend.package.source import as_packaged
 from specc.bundle.ports import tensor_named
-from specc.errors import Faults, SpeccError, UsageError, warn
+from specc.errors import Faults, SpeccError, UsageError, warn, warning_once
 from specc.files import PathLike
 from specc.generate.interface import Interface
 from specc.generate.proof import Teacher, compare_steps, given_tokens, made_tokens
@@ -60,6 +60,7 @@ class Verification:
         )
 
 
+@warning_once()
 def verify(
     bundle: PathLike,
     model: ModelLike | Source,

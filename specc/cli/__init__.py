@@ -13,7 +13,7 @@ import warnings
 from collections.abc import Sequence
 
 from specc.cli.about import add_about
-from specc.errors import INTERRUPTED, OutsideError, SpeccError, SpeccWarning, internal_error
+from specc.errors import INTERRUPTED, OutsideError, SpeccError, SpeccWarning, internal_error, warning_once
 
 _COMMANDS: list[str] = [
     "inspect",
@@ -53,7 +53,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     args = build_parser().parse_args(arguments)
     args.command_line = list(sys.argv[1:] if arguments is None else arguments)  # to start ranks with
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), warning_once():
             warnings.simplefilter("always", SpeccWarning)
             warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
             args.run(args)

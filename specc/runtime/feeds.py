@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from specc.bundle.ports import Lengths
-from specc.errors import Faults, SpeccError, UsageError, nearest
+from specc.errors import Faults, SpeccError, UsageError, flag_text, nearest
 from specc.ir.input_shape import dims_of_shapes
 from specc.layout.size import shape_text
 from specc.runtime.backend import HostValue
@@ -140,7 +140,8 @@ def check_inputs(manifest: Bundle, forms: Mapping[str, Form]) -> dict[str, int]:
 
 
 def too_long(need: Requirement, length: int) -> SpeccError:
-    cause = f"a Slice up to {need.at_most:,} was taken to keep it all; compile with --dim {need.dim}={length}"
+    flag = flag_text("--dim", f"{need.dim}={length}")
+    cause = f"a Slice up to {need.at_most:,} was taken to keep it all; compile with {flag}"
     return SpeccError(f'"{need.dim}" is {length}, but can be {need.at_most:,} at most', cause)
 
 
@@ -152,7 +153,7 @@ def _check_length(manifest: Bundle, need: Requirement, length: int, place: str) 
         raise SpeccError(
             f'"{need.dim}" is {length} in {place}, but must be a multiple of {need.multiple_of}',
             "the ranks split it evenly, and specc cannot pad it, since it is no batch of rows proved independent",
-            f"pad it to {padded}, or compile with --dim {need.dim}={length}",
+            f"pad it to {padded}, or compile with " + flag_text("--dim", f"{need.dim}={length}"),
         )
 
 
@@ -163,7 +164,8 @@ def _check_default(manifest: Bundle, name: str, form: Form) -> None:
         others = nearest(name, (tensor.name for tensor in manifest.inputs))
         raise SpeccError(f'the bundle has no input "{name}"', *(fixed or [others]))
     if default.is_compiled_in:
-        fix = f"compile with --fix {name}=VALUE, or remove its initializer from the model to feed it in every call"
+        flag = flag_text("--fix", f"{name}=VALUE")
+        fix = f"compile with {flag}, or remove its initializer from the model to feed it in every call"
         raise SpeccError(f'input "{name}" cannot be fed: its default {default.value}'.strip() + " is compiled in", fix)
     if form != (default.tensor.dtype, tuple(length.size for length in default.tensor.shape)):
         given, fix = f"{form.dtype} {shape_text(form.shape)}", "for other shapes, remove its initializer from the model"

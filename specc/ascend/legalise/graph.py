@@ -16,6 +16,7 @@ from specc.ascend.legalise.fused import fused_form
 from specc.ascend.legalise.precision import keep_precision
 from specc.ascend.legalise.simplify import fold_again, simplify
 from specc.ascend.legalise.standard import RULES, int64_indices
+from specc.errors import flag_text
 from specc.ir.collectives import POINT_TO_POINT
 from specc.ir.graph import Graph, Node, Value
 from specc.ir.huawei import is_huawei, is_integer_product
@@ -124,7 +125,7 @@ def _collective(emit: Editor, node: Node, target: Target) -> _Results:
         raise UnsupportedError("calls a Python function, which a package cannot hold")
     offered = target.family.collectives(target.devices)  # none where there is no HCCL, which is told once
     if offered and node.op not in offered:
-        advice = f"compile with --soc {target.soc}, which plans with the collectives that it has"
+        advice = f"compile with {flag_text('--soc', target.soc)}, which plans with the collectives that it has"
         raise UnsupportedError(
             f"is a collective that {target.soc} does not offer to {target.devices} devices",
             "compile without pipeline stages" if node.op in POINT_TO_POINT else advice,

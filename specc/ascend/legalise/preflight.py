@@ -7,7 +7,7 @@ from specc.ascend.legalise.findings import Findings
 from specc.ascend.legalise.graph import Legal, legalise
 from specc.ascend.legalise.ranks import Ranks, static_ranks
 from specc.ascend.package.variants import bind
-from specc.errors import SpeccError, warn
+from specc.errors import SpeccError, flag_text, warn
 from specc.files import PathLike
 from specc.runtime.feeds import declared_text
 from specc.runtime.segments import open_bundle
@@ -39,7 +39,7 @@ def legal_ranks(
             if legal := legalise(graph, target, findings):
                 yield rank, legal
     except SpeccError as error:
-        sizes = " ".join(f"--dim {name}={size}" for name, size in dims.items())
+        sizes = " ".join(flag_text("--dim", f"{name}={size}") for name, size in dims.items())
         advice = [f"this is with {sizes}: check that the model takes those sizes"] if dims else []
         for fault in error.faults:
             findings.add(SpeccError(fault.message, *fault.details, *advice, place=fault.place))

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from specc.errors import Faults, SpeccError, UsageError, nearest
+from specc.errors import Faults, SpeccError, UsageError, flag_text, nearest
 from specc.ir.limits import LONGEST_DIMENSION
 from specc.runtime.feeds import too_long
 from specc.schemas.bundle_pb2 import Bundle, Default
@@ -47,7 +47,7 @@ def bind(manifest: Bundle, dims: Mapping[str, int], faults: Faults) -> Bundle:
         faults.add(SpeccError(f'no input of the bundle has a symbolic dimension "{name}"', *advice))
     for name in sorted(places.keys() - dims.keys()):
         message = f'the dimension "{name}" of input "{places[name]}" is not bound, and ATC needs static shapes'
-        faults.add(SpeccError(message, f"add --dim {name}=SIZE"))
+        faults.add(SpeccError(message, "add " + flag_text("--dim", f"{name}=SIZE")))
     indivisible = {need.dim: need.multiple_of for need in manifest.requires if dims.get(need.dim, 0) % need.multiple_of}
     for name, multiple in indivisible.items():
         faults.add(

@@ -12,7 +12,6 @@ from specc.converters.model_file import refuse_own_files
 from specc.errors import SpeccError, UsageError, warning_once
 from specc.files import PathLike, real_path, whole_file
 from specc.ir.decoder import decoder_of
-from specc.ir.source.hub import HUB, download_present
 from specc.ir.source.model import ModelLike, Source
 from specc.ir.source.text_files import TEXT_FILES, TextFiles, files_beside, with_tokenizer
 from specc.plan.plan import Plan
@@ -82,7 +81,7 @@ def compile(
     plan = make_plan(model, **options)
     if (source := plan.graph.source.path) and source.resolve().is_relative_to(real_path(output)):
         raise SpeccError("the bundle would replace the model that it is made from", place=str(output))
-    write_bundle(plan, output, with_tokenizer(_text_files(model, plan), tokenizer))
+    write_bundle(plan, output, with_tokenizer(_text_files(plan), tokenizer))
     write_spec(plan, emit_spec)
     if not verify:
         return Compiled(Path(output), PlanReport(plan))
@@ -91,11 +90,11 @@ def compile(
     return Compiled(Path(output), PlanReport(plan), verification.verify(output, plan.graph.source, inputs))
 
 
-def _text_files(model: ModelLike | Source, plan: Plan) -> TextFiles:
+def _text_files(plan: Plan) -> TextFiles:
     if (path := plan.graph.source.path) is None or not decoder_of(plan.graph).caches:
         return {}
-    if isinstance(model, str) and model.startswith(HUB):
-        download_present(model, TEXT_FILES)
+    if snapshot := plan.graph.source.snapshot:
+        return snapshot.download_nearest(path, TEXT_FILES)
     return files_beside(path)
 
 

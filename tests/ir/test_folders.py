@@ -1,6 +1,5 @@
-"""MODEL may be a folder, or a repository, that holds one model."""
+"""MODEL may be a folder that holds one model."""
 
-import huggingface_hub
 import pytest
 
 import specc
@@ -32,15 +31,3 @@ def test_the_only_model_is_taken(tmp_path):
 def test_other_folders_get_advice(tmp_path, names, message):
     with pytest.raises(specc.SpeccError, match=message):
         specc.check(fill(tmp_path / "my model", *names), tp=2)
-
-
-def test_a_repository_or_one_of_its_folders(tmp_path, monkeypatch):
-    names = ["int4/model.onnx", "int8/model.onnx", "README.md"]
-    fill(tmp_path, *names)
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda _: names)
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda _, file: tmp_path / file)
-    assert "y" in specc.check("hf://owner/repo/int4/", tp=2).nodes
-    with pytest.raises(specc.SpeccError, match=r"name one\n  hf://owner/repo/int4/model.onnx"):
-        specc.check("hf://owner/repo", tp=2)
-    del names[1]
-    assert "y" in specc.check("hf://owner/repo", tp=2).nodes

@@ -1,10 +1,11 @@
 """Opening a model without reading its external weights."""
 
 import os
+import posixpath
 import re
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 import onnx
 from google.protobuf import json_format, message, text_format
@@ -13,7 +14,7 @@ from specc.errors import SpeccError, printable
 from specc.files import PathLike, real_path
 from specc.ir.limits import MOST_BYTES
 from specc.ir.source.folder import only_model
-from specc.ir.source.hub import HUB, opened
+from specc.ir.source.hub import HUB, Snapshot, open_snapshot
 from specc.ir.source.seeds import seeded
 from specc.ir.source.structure import check_structure
 from specc.ir.source.walk import node_tensors
@@ -34,6 +35,7 @@ class Source:
     path: Path | None = None
     is_traced: bool = False  # by the Python front end, which alone may write `ai.specc` nodes
     is_trained: bool = False  # it is the forward pass of a training step, or that step
+    snapshot: Snapshot | None = None  # the repository that the model was downloaded from
 
     @property
     def folder(self) -> Path | None:
@@ -59,14 +61,15 @@ class Source:
 
 
 def open_model(model: "ModelLike | Source") -> Source:
-    """Takes a `ModelProto`, a file in any of ONNX's forms, a folder with one model, or either as `hf://owner/repo/path`."""
+    """Opens a `ModelProto`, a file in any of ONNX's forms, a folder with one model, or the `hf://` address of one."""
     if isinstance(model, Source):
         return model
     if isinstance(model, onnx.ModelProto):
         source = Source(model)
+    elif isinstance(model, str) and model.startswith(HUB):
+        source = _download(model)
     else:
-        path = _download(model) if isinstance(model, str) and model.startswith(HUB) else Path(model)
-        path = _in_folder(path) if path.is_dir() else path
+        path = _in_folder(Path(model)) if Path(model).is_dir() else Path(model)
         proto = _parse(path)
         source = Source(proto, _beside_its_data(path, proto))
     if not source.proto.graph.output or not source.proto.opset_import:
@@ -121,13 +124,12 @@ def _in_folder(folder: Path) -> Path:
     return folder / only_model([file.as_posix() for file in files], str(folder), str(folder))
 
 
-def _download(address: str) -> Path:
-    with opened(address) as (hub, repository, file):
-        if not file.endswith(".onnx") and file not in (listed := hub.list_repo_files(repository)):
-            paths = (PurePosixPath(it) for it in listed)
-            inside = [path.relative_to(file).as_posix() for path in paths if path.is_relative_to(file)]
-            file = PurePosixPath(file, only_model(inside, address, repository)).as_posix()
-        path = Path(hub.hf_hub_download(repository, file))
-        for location in _locations(_parse(path).graph):
-            hub.hf_hub_download(repository, (Path(file).parent / location).as_posix())
-    return path
+def _download(address: str) -> Source:
+    """Fetches a model and its external data into the hub's cache."""
+    snapshot, file = open_snapshot(address)
+    if inside := snapshot.files_under(file):
+        file = posixpath.join(file, only_model(inside, address, snapshot.repository))
+    proto = _parse(path := snapshot.download(file))
+    for location in _locations(proto.graph):
+        snapshot.download(posixpath.normpath(posixpath.join(posixpath.dirname(file), location)))
+    return Source(proto, path, snapshot=snapshot)

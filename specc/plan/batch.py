@@ -52,16 +52,22 @@ def independent_batch(graph: Graph, rules: Rules) -> str:
     """
     if isinstance(batch := batch_of(graph), int):
         return ""
-    layouts = {value: Layout.of(value.rank, [(dim, _BY_ROWS)]) for value, dim in batch_dimensions(graph)}
+    layouts = {value: by_rows(value, dim, batch) for value, dim in batch_dimensions(graph)}
     if not all(_has_rows(value, layouts.get(value), batch) for value in graph.inputs):
         return ""
     if not all(_passes(node, rules[node], batch, layouts) for node in graph.nodes):
         return ""
     for value in graph.outputs:
         placed = list(layouts[value].placed()) if value in layouts else []
-        if _counts(value, batch) or any(value.dims[dim] != batch or cut != _BY_ROWS for dim, cut in placed):
+        if counts_rows(value, batch) or any(value.dims[dim] != batch or cut != _BY_ROWS for dim, cut in placed):
             return ""
     return str(batch)
+
+
+def by_rows(value: Value, dim: int, batch: Size) -> Layout:
+    """Returns the layout in which that dimension of the value is cut between the rows of the batch."""
+    cut = Cut(1, batch, (Axis(1, batch),)) if isinstance(batch, int) else _BY_ROWS
+    return Layout.of(value.rank, [(dim, cut)])
 
 
 def _has_rows(value: Value, layout: Layout | None, batch: Size) -> bool:
@@ -75,32 +81,23 @@ def _has_rows(value: Value, layout: Layout | None, batch: Size) -> bool:
     return not any(depends_on(length, batch) for length in lengths)
 
 
-def _counts(value: Value, batch: Size) -> bool:
+def counts_rows(value: Value, batch: Size) -> bool:
     """Whether the value's elements depend on the number of rows."""
     return value.known is not None and value.constant is None and any(depends_on(n, batch) for n in value.known.flat)
 
 
 def _passes(node: Node, rule: Rule, batch: Size, layouts: dict[Value, Layout]) -> bool:
-    """Adds the layouts of the results that have rows."""
-    if node.domain == SPECC and node.op != EXPERTS:
+    is_drawing = node.is_random and (node.op != "Dropout" or rule.localise or rule.is_fallback)
+    return not is_drawing and keeps_rows_apart(node, rule, batch, layouts)  # a generator goes on from part to part
+
+
+def keeps_rows_apart(node: Node, rule: Rule, batch: Size, layouts: dict[Value, Layout]) -> bool:
+    """Tells whether the node computes each row by itself, and adds the layouts of the results that have rows."""
+    if (assignment := split_by_rows(node, rule, batch, layouts)) is None:
         return False
-    if node.is_random and (
-        node.op != "Dropout" or rule.localise or rule.is_fallback
-    ):  # a generator goes on from part to part
-        return False
-    assignment = _assignment(node, rule, batch, layouts)
     split = [rule.loops[loop] for loop, _ in assignment.placed()]
-    if len(split) > 1 or any(loop.kind is not Kind.FREE for loop in split) or rule.is_shared(assignment):
+    if any(loop.kind is not Kind.FREE for loop in split) or rule.is_shared(assignment):
         return False
-    for value, tensor in zip(node.reads, rule.operands, strict=True):
-        if value is None:
-            continue
-        needed = rule.layout(tensor, assignment) if tensor else Layout.replicated(value.rank)
-        if needed != layouts.get(value, Layout.replicated(value.rank)):
-            return False
-        # The number of rows may only go into a target shape.
-        if _counts(value, batch) and (tensor or node.op not in _TAKE_A_SHAPE or not split):
-            return False
     for value, tensor in zip(node.writes, rule.results, strict=True):
         if value and tensor and not (made := rule.layout(tensor, assignment)).is_replicated:
             layouts[value] = made
@@ -109,11 +106,29 @@ def _passes(node: Node, rule: Rule, batch: Size, layouts: dict[Value, Layout]) -
     return not split or node.op == EXPERTS or all(_body_passes(body, batch, layouts) for body in node.subgraphs)
 
 
+def split_by_rows(node: Node, rule: Rule, batch: Size, layouts: Mapping[Value, Layout]) -> Layout | None:
+    """Returns the assignment under which the node reads its operands as they are cut, if there is one."""
+    assignment = _assignment(node, rule, batch, layouts)
+    split = list(assignment.placed())
+    if len(split) > 1 or (node.domain == SPECC and node.op != EXPERTS):
+        return None
+    for value, tensor in zip(node.reads, rule.operands, strict=True):
+        if value is None or (isinstance(batch, int) and value not in layouts):  # a fixed batch is folded into constants
+            continue
+        needed = rule.layout(tensor, assignment) if tensor else Layout.replicated(value.rank)
+        if needed != layouts.get(value, Layout.replicated(value.rank)):
+            return None
+        # The number of rows may only go into a target shape.
+        if counts_rows(value, batch) and (tensor or node.op not in _TAKE_A_SHAPE or not split):
+            return None
+    return assignment
+
+
 def _body_passes(body: Graph, batch: Size, layouts: dict[Value, Layout]) -> bool:
     for value in (value for value in body.inputs if batch in value.dims):
-        layouts[value] = Layout.of(value.rank, [(value.dims.index(batch), _BY_ROWS)])
+        layouts[value] = by_rows(value, value.dims.index(batch), batch)
     working = (node for node in body if not all(value.is_fixed for value in node.results))
-    return not any(_counts(value, batch) for value in body.outputs) and all(
+    return not any(counts_rows(value, batch) for value in body.outputs) and all(
         _passes(node, rule_of(node), batch, layouts) for node in working
     )
 

@@ -65,6 +65,7 @@ def mean(node: Node) -> Rule:
         equation,
         reduced=reduced,
         reduction="sum",
+        is_mean=True,
         linear=((0,),),
         matrix=names,
         localise=localise,

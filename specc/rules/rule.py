@@ -100,6 +100,7 @@ class Rule:
     results: tuple[Indexing | None, ...]
     matrix: tuple[int, ...] = ()  # the loops in the order of MindSpore's device matrix
     reduction: str = ""  # what reduced loops leave pending
+    is_mean: bool = False  # the sum over the reduced loops is divided by their length
     linear: tuple[tuple[int, ...], ...] = ()  # each a set of operands that may all stay partial sums
     moves: bool = False  # the first operand's elements are only moved, so any reduction may stay pending
     bias_operands: tuple[int, ...] = ()  # operands, such as a bias, that only one member of a partial sum may add

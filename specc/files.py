@@ -35,12 +35,16 @@ def inside(folder: Path, relative: str) -> Path:
     return folder / relative
 
 
+def check_writable(path: PathLike) -> None:
+    """Raises what `whole_file` would, so that a long job can fail before it starts."""
+    with _workspace(_file_target(path)):
+        pass
+
+
 @contextmanager
 def whole_file(path: PathLike) -> Iterator[Path]:
     """Yields a path to write, which replaces `path` if the block succeeds."""
-    target = _target(path)
-    if target.is_dir():
-        raise SpeccError("this is a folder, but a file is to be written here", place=str(path))
+    target = _file_target(path)
     with _workspace(target) as workspace:
         yield workspace / target.name
         _flush(workspace / target.name)
@@ -100,6 +104,12 @@ def _target(path: PathLike) -> Path:
     if fault := _unusable(Path(path)):
         raise SpeccError(f"nothing can be written here: {fault}", "choose another output", place=str(path))
     return real_path(path)
+
+
+def _file_target(path: PathLike) -> Path:
+    if (target := _target(path)).is_dir():
+        raise SpeccError("this is a folder, but a file is to be written here", place=str(path))
+    return target
 
 
 def _exchange(first: Path, second: Path) -> bool:

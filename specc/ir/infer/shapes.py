@@ -53,6 +53,8 @@ def symbolic_shapes(node: Node) -> Sequence[PartialShape]:
     if any(value.sizes is None for value in node.operands):
         return []
     try:
+        if (node.domain, node.op) == ("", "Attention") and node.has_input(4):  # onnxruntime's has other operands
+            return _cached_attention(node)
         return [infer(node)] if infer else _SEVERAL_SHAPES[node.op](node) if node.op in _SEVERAL_SHAPES else []
     except UndecidableError:
         return []
@@ -251,6 +253,13 @@ def _fused_matmul(node: Node) -> PartialShape:
 def _global_pool(node: Node) -> PartialShape:
     kept = (0, node.input().rank - 1 if is_channels_last(node) else 1)
     return [length if dim in kept else 1 for dim, length in enumerate(node.input().dims)]
+
+
+def _cached_attention(node: Node) -> list[PartialShape]:
+    """Each cache grows by the new keys, which ONNX's inference can add only to a length that is a number."""
+    query, caches, new = node.input().dims, [node.input(4).dims, node.input(5).dims], node.input(1).dims[-2]
+    width = caches[1][3] * (node.attrs["q_num_heads"] if len(query) == 3 else 1)
+    return [[*query[:-1], width], *([batch, heads, past + new, size] for batch, heads, past, size in caches)]
 
 
 def _grouped_attention(node: Node) -> list[PartialShape]:

@@ -14,6 +14,7 @@ from specc.bundle.record.read import read_plan
 from specc.cost.profiles import hardware_named
 from specc.errors import SpeccError, UsageError, nearest, printable, warning_once
 from specc.files import PathLike, whole_file
+from specc.ir.lengths import tied_lengths
 from specc.layout.size import ASSUMED_LENGTH
 from specc.plan.cost import price
 from specc.plan.plan import Plan
@@ -81,7 +82,8 @@ def explain(
     given = named_lengths(read_manifest(bundles[0]), dim or {}, input_shape)
     profile, lengths = plans[0].hardware if hardware is None else hardware_named(hardware), _lengths(plans, given)
     first, *others = (
-        price(plan, profile, {name: lengths[name] for name in plan.graph.symbolic_dims}) for plan in plans
+        price(plan, profile, {name: n for name, n in lengths.items() if name in plan.graph.symbolic_dims})
+        for plan in plans
     )
 
     if node is not None:
@@ -106,7 +108,10 @@ def _plan_of(folder: Path) -> Plan:
 
 
 def _lengths(plans: Sequence[Plan], given: Mapping[str, int]) -> dict[str, int]:
-    """A length that is not given is the usual one, or the next that every plan can run."""
+    """Returns the given lengths, and one for each dimension that those leave free.
+
+    That is the usual length, or the next that every plan can run.
+    """
     multiples = {
         name: math.lcm(*(plan.requires.get(name, 1) for plan in plans)) for p in plans for name in p.graph.symbolic_dims
     }
@@ -119,7 +124,9 @@ def _lengths(plans: Sequence[Plan], given: Mapping[str, int]) -> dict[str, int]:
         if name not in multiples and bound.get(name) != length:
             cause = f"it was compiled as {bound[name]}" if name in bound else printable(nearest(name, multiples))
             raise UsageError(f"the bundle has no symbolic dimension {quoted(name)}", cause)
-    usual = {name: math.ceil(bound.get(name, ASSUMED_LENGTH) / each) * each for name, each in multiples.items()}
+    tied = {name for plan in plans for name in tied_lengths(plan.graph, {*given, *bound})}
+    free = {name: multiple for name, multiple in multiples.items() if name not in tied}
+    usual = {name: math.ceil(bound.get(name, ASSUMED_LENGTH) / each) * each for name, each in free.items()}
     return usual | {name: int(length) for name, length in given.items()}
 
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, TypedDict
 from specc.cost.hardware import Hardware
 from specc.errors import SpeccError, UsageError
 from specc.ir.graph import Graph
+from specc.ir.lengths import free_dims
 from specc.layout.size import ASSUMED_LENGTH
 from specc.plan.plan import Plan
 from specc.report.text import bytes_text
@@ -94,5 +95,5 @@ def _rounded_up(count: float) -> str:
 
 
 def _assumptions(graph: Graph) -> list[str]:
-    names = graph.symbolic_dims
+    names = free_dims(graph)
     return [f"this takes {' and '.join(names)} to be {ASSUMED_LENGTH}; bind with --dim"] if names else []

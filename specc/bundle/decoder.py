@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from specc.errors import SpeccError, some
-from specc.ir.decoder import cache_writer, decoder_of
+from specc.ir.decoder import cache_writer, decoder_of, slot_axis
 from specc.ir.graph import FLOATS, INDEX_TYPES, Graph, Value
 from specc.ir.roles import role_of
 from specc.layout.size import evaluate, symbols
@@ -83,7 +83,7 @@ def _cache(past: Value, present: Value, may_share: bool) -> Decoder.Cache:
     return Decoder.Cache(
         past=past.name,
         present=present.name,
-        axis=node.axis() if node.op == "Concat" else past.rank - 2,
+        axis=slot_axis(present),
         is_shared=may_share and node.op == "GroupQueryAttention",
         window=node.attrs["local_window_size"] if node.attrs.get("sliding_window_cache") else 0,
     )

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from specc.ir.graph import Graph, Node, Value
 from specc.ir.schema import CONTRIB
-from specc.layout.size import ASSUMED_LENGTH, Shape, Size, Symbol, as_size, symbols
+from specc.layout.size import Shape, Size, Symbol, as_size, symbols
 
 # For each result of an operator that is a cache, the operand that it continues.
 _CONTINUED = {
@@ -49,6 +49,12 @@ def cache_writer(present: Value) -> Node:
     return node
 
 
+def slot_axis(present: Value) -> int:
+    """Returns the dimension of a decoder's cache that has a slot for each token."""
+    node = cache_writer(present)
+    return node.axis(-2) if node.op in ("Concat", "TensorScatter") else present.rank - 2
+
+
 def _original(value: Value) -> Value:
     while value.owner and (value.owner.op in _COPYING or (value.owner.op, len(value.owner.inputs)) == ("Concat", 1)):
         value = value.owner.input()
@@ -59,18 +65,3 @@ def _new_tokens(node: Node) -> Shape:
     if node.op in ("Concat", "TensorScatter"):
         return node.input(1).dims[node.axis(-2) :][:1]
     return node.input().dims[-2:-1]
-
-
-def generating(graph: Graph) -> list[tuple[float, dict[str, int]]]:
-    """The calls that answer a prompt with as many tokens: each kind's share of them, and its lengths.
-
-    There are none unless the model is a decoder that takes any number of tokens.
-    """
-    if (new := (decoder := decoder_of(graph)).token_symbol) is None:
-        return []
-    pasts = (
-        n for past, present in decoder.caches.items() for n, m in zip(past.dims, present.dims, strict=True) if n != m
-    )
-    names = [atom.name for length in pasts for atom in symbols(length)]
-    calls = ASSUMED_LENGTH + 1
-    return [(1 / calls, dict.fromkeys(names, 0)), (1 - 1 / calls, {new.name: 1})]

@@ -1,7 +1,7 @@
 """The cost model's times for a plan's parts, remembered because layers repeat."""
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import NamedTuple
 
@@ -11,15 +11,18 @@ from specc.cost.hardware import Hardware
 from specc.cost.work import WorkCounter, copying
 from specc.ir.collectives import Collective
 from specc.ir.constant import bits_of
+from specc.ir.decoder import decoder_of
 from specc.ir.graph import Node, Value
+from specc.ir.lengths import assumed_lengths, generating
 from specc.layout.layout import Layout
 from specc.layout.mesh import Axis, count_of
 from specc.layout.size import Shape
 from specc.plan.plan import Plan
 from specc.plan.reshard.planner import Resharder
-from specc.plan.reshard.steps import RankArray, ReshardStep, in_stage
+from specc.plan.reshard.steps import RankArray, ReshardStep, held_elements, in_stage
 from specc.plan.schedule.actions import Action, Communication, Compute, Reshard, ShardedValue, StageSend, inner_steps
 from specc.rules.rule import Rule
+from specc.spec.training import carried, read_training
 
 
 class CostModel:
@@ -96,7 +99,7 @@ class Span(NamedTuple):
 
 
 class Lifetime(NamedTuple):
-    """`first` and `last` are positions among the plan's actions."""
+    """`first` and `last` are positions among the plan's actions, and `size` is that of the longest piece."""
 
     held: ShardedValue
     first: int
@@ -110,6 +113,7 @@ class PlanCost:
 
     plan: Plan
     cost_model: CostModel
+    given: Mapping[str, int] = field(default_factory=dict)  # the lengths that the cost model's others follow from
 
     @cached_property
     def timeline(self) -> list[Span]:
@@ -185,7 +189,36 @@ class PlanCost:
 
     @cached_property
     def weights(self) -> RankArray:
-        return self.plan.weight_bytes()
+        """What each rank keeps between calls. In a training step, that includes parameters and optimiser state."""
+        return self.plan.weight_bytes() + self._held_bytes(held for held in self._state if held.value.owner is None)
+
+    @cached_property
+    def _state(self) -> set[ShardedValue]:
+        """The inputs of a training step's state, and the outputs that replace them."""
+        if (step := read_training(self.plan.graph.source)) is None:
+            return set()
+        inputs, outputs, layouts = carried(step).keys(), set(carried(step).values()), self.plan.inputs
+        fed = {held for held in self.plan.holdings() if held.value.name in inputs}
+        replacing = {held for held in self.plan.outputs if held.value.name in outputs}
+        return {held for held in fed if held.layout == layouts[held.value]} | replacing
+
+    @cached_property
+    def cache(self) -> RankArray:
+        """What each rank holds of a decoder's KV cache when the call ends. It is a part of the activations."""
+        presents = set(decoder_of(self.plan.graph).caches.values())
+        return self._held_bytes(held for held in self.plan.outputs if held.value in presents)
+
+    @cached_property
+    def calls(self) -> dict[str, "PlanCost"]:
+        """The cost of a decoder's prompt, and of one token after it. Other models have neither."""
+        found = zip(("prompt", "token"), generating(self.plan.graph, self.given), strict=False)
+        return {name: price(self.plan, self.cost_model.hardware, lengths) for name, (_, lengths) in found}
+
+    @cached_property
+    def received(self) -> RankArray:
+        """Each rank's traffic."""
+        each = (self.plan.received(one, self.cost_model.counter.lengths) for one in self.plan.communications)
+        return sum(each, np.zeros(self.plan.mesh.devices))
 
     @cached_property
     def lifetimes(self) -> list[Lifetime]:
@@ -201,26 +234,48 @@ class PlanCost:
         return [
             Lifetime(held, first.get(held, 0), position, self.cost_model.counter.bytes(held.value, held.layout))
             for held, position in last.items()
-            if held in first or not held.value.is_fixed
+            if (held in first or not held.value.is_fixed) and held not in self._state
         ]
 
+    def live_bytes(self, rank: int) -> RankArray:
+        """The bytes of the activations that the rank holds during each action."""
+        changes, stage = np.zeros(len(self.plan.actions) + 2), self.plan.stage_axis.coordinate(rank)
+        for held, first, last, longest in self.lifetimes:
+            if held.stage == stage:
+                is_uneven = held.layout in self._uneven
+                size = self.cost_model.counter.bytes(held.value, held.layout, rank) if is_uneven else longest
+                changes[first] += size
+                changes[last + 1] -= size
+        return changes.cumsum()
+
     @cached_property
-    def live_bytes(self) -> RankArray:
-        """By stage and action. A stage's largest rank stands for all, so uneven pieces count as the longest."""
-        changes = np.zeros((self.plan.stage_axis.size, len(self.plan.actions) + 2))
-        for held, first, last, size in self.lifetimes:
-            changes[held.stage, first] += size
-            changes[held.stage, last + 1] -= size
-        return changes.cumsum(axis=1)
+    def _uneven(self) -> set[Layout]:
+        """The activations' layouts whose pieces differ in length."""
+        return set(filter(_is_uneven, {lifetime.held.layout for lifetime in self.lifetimes}))
 
     @cached_property
     def activations(self) -> RankArray:
-        """The most that each rank has live at once."""
-        return self._by_stage(list(self.live_bytes.max(axis=1)))
+        """The most that each rank has live at once. It is worked out once for ranks whose pieces are alike."""
+        uneven = {(held.layout, held.value.dims) for held, *_ in self.lifetimes if held.layout in self._uneven}
+        kinds = [
+            (self.plan.stage_axis.coordinate(rank), *(self.cost_model.counter.elements(*it, rank) for it in uneven))
+            for rank in range(self.plan.mesh.devices)
+        ]
+        ranks = {kind: rank for rank, kind in enumerate(kinds)}
+        peaks = {kind: self.live_bytes(rank).max() for kind, rank in ranks.items()}
+        return np.array([peaks[kind] for kind in kinds])
 
     @property
     def memory(self) -> RankArray:
         return self.weights + self.activations
+
+    def _held_bytes(self, tensors: Iterable[ShardedValue]) -> RankArray:
+        devices, lengths = self.plan.mesh.devices, self.cost_model.counter.lengths
+        total = np.zeros(devices)
+        for value, layout, stage in tensors:
+            elements = held_elements(layout, value.dims, devices, lengths) * self._in_stage(stage)
+            total += elements * bits_of(value.dtype) / 8
+        return total
 
     def _in_stage(self, stage: int) -> RankArray:
         return in_stage(self.plan.stage_axis, stage, self.plan.mesh.devices)
@@ -230,8 +285,10 @@ class PlanCost:
 
 
 def price(plan: Plan, hardware: Hardware | None = None, lengths: Mapping[str, int] | None = None) -> PlanCost:
-    """By default on the plan's own hardware, with unbound dimensions at their assumed length."""
-    return PlanCost(plan, CostModel(hardware or plan.hardware, Resharder(plan.mesh.devices, plan.collectives), lengths))
+    """Prices a plan, by default on its own hardware. Lengths that are not given follow from the graph, or are 64."""
+    resharder = Resharder(plan.mesh.devices, plan.collectives)
+    completed = assumed_lengths(plan.graph, lengths) if lengths else plan.assumed
+    return PlanCost(plan, CostModel(hardware or plan.hardware, resharder, completed), lengths or {})
 
 
 def _stage(action: Action) -> int:

@@ -13,6 +13,7 @@ from specc.ir.collectives import EVERY_COLLECTIVE
 from specc.ir.constant import bits_of
 from specc.ir.decoder import decoder_of
 from specc.ir.graph import Graph, Node, Value
+from specc.ir.lengths import assumed_lengths
 from specc.ir.phases import Phase
 from specc.layout.cut import Cuts, digits
 from specc.layout.layout import Layout
@@ -92,8 +93,13 @@ class Plan:
         layouts.update((step.view(shape), shape) for route, shape in routes for step in route)
         return {dim for layout, shape in layouts for dim in zip(layout.dims, shape, strict=True) if dim[0]}
 
+    @cached_property
+    def assumed(self) -> dict[str, int]:
+        """The lengths that costs take the symbolic dimensions to have, unless they are given others."""
+        return assumed_lengths(self.graph)
+
     def received(self, communication: Communication, lengths: Mapping[str, int] | None = None) -> RankArray:
-        return communication.received(self.stage_axis, self.mesh.devices, lengths)
+        return communication.received(self.stage_axis, self.mesh.devices, lengths or self.assumed)
 
     def weight_bytes(self) -> RankArray:
         """What each rank stores."""
@@ -106,6 +112,7 @@ class Plan:
 
     def traffic(self, lengths: Mapping[str, int] | None = None) -> int:
         """The bytes that the busiest rank receives, for these lengths of the symbolic dimensions."""
+        lengths = assumed_lengths(self.graph, lengths) if lengths else self.assumed
         return round(float(sum((self.received(each, lengths) for each in self.communications), np.zeros(1)).max()))
 
 

@@ -10,6 +10,7 @@ from typing import Any
 from specc.errors import printable
 from specc.ir.collectives import Collective
 from specc.ir.graph import Node, Value
+from specc.ir.lengths import free_dims
 from specc.ir.names import fold_repeats
 from specc.layout.layout import Layout
 from specc.layout.mesh import count_of
@@ -69,7 +70,7 @@ class Prediction:
 
 
 class PlanReport:
-    """What specc decided. Byte counts take each unbound dimension to be 64, unless `traffic` is told otherwise."""
+    """What specc decided. Byte counts take each free dimension to be 64, unless `traffic` is told otherwise."""
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
@@ -107,7 +108,7 @@ class PlanReport:
             "devices": plan.mesh.devices,
             "mesh": dict(plan.mesh.sizes),
             "requires": [{"dim": name, "multiple_of": multiple} for name, multiple in plan.requires.items()],
-            "assumed": dict.fromkeys(self._unbound(), ASSUMED_LENGTH),
+            "assumed": dict(plan.assumed),
             "traffic": self.traffic(),
             "weight_bytes": [round(size) for size in plan.weight_bytes()],
             "predicted": asdict(self.predicted),
@@ -123,7 +124,7 @@ class PlanReport:
         counts = Counter(
             each.step.op.replace(Collective.RECV, Collective.SEND) for each in plan.communications if not each.joins
         )
-        whole, assumed = sum(value.nbytes for value in plan.graph.weights()), self._unbound()
+        whole, assumed = sum(value.nbytes for value in plan.graph.weights()), free_dims(plan.graph)
         rows = [
             ("mesh", str(plan.mesh)),
             ("nodes", f"{sum(not split.is_replicated for split in shardings)} of {len(shardings)} split"),
@@ -145,9 +146,6 @@ class PlanReport:
 
     def _ports(self, layouts: Mapping[Value, Layout]) -> dict[str, str]:
         return {value.name: layout.text(value.dims, self._plan.mesh) for value, layout in layouts.items()}
-
-    def _unbound(self) -> list[str]:
-        return self._plan.graph.symbolic_dims
 
 
 def node_plan(plan: Plan, node: Node) -> NodePlan:

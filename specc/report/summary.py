@@ -3,8 +3,6 @@
 from collections import Counter
 from collections.abc import Sequence
 
-import numpy as np
-
 from specc.plan.cost import PlanCost
 from specc.report.collectives import collective_data, collective_lines, transfer_spans
 from specc.report.mirrors import mirror_data, mirror_lines
@@ -28,24 +26,39 @@ def setting(price: PlanCost) -> Json:
     }
 
 
-def summary(price: PlanCost) -> Json:
-    plan, lengths = price.plan, price.cost_model.counter.lengths
-    received = sum((plan.received(each, lengths) for each in plan.communications), np.zeros(plan.mesh.devices))
-    return setting(price) | {
-        "nodes": len(plan.graph.nodes),
-        "split_nodes": sum(not assignment.is_replicated for assignment in plan.shardings.assignments.values()),
+def figures(price: PlanCost) -> Json:
+    """The totals of one call, each for the rank that has most."""
+    return {
         "seconds": price.latency,
         "period_seconds": price.period,
-        "gap": plan.gap,
-        "traffic": round(received.max()),
+        "transfer_seconds": float(price.transfers.max()),
+        "traffic": round(price.received.max()),
         "memory_bytes": round(price.memory.max()),
+        "cache_bytes": round(price.cache.max()),
+    }
+
+
+def _call_data(call: PlanCost) -> Json:
+    return figures(call) | {"assumed": dict(call.cost_model.counter.lengths or {})}
+
+
+def summary(price: PlanCost) -> Json:
+    plan = price.plan
+    return {
+        **setting(price),
+        "nodes": len(plan.graph.nodes),
+        "split_nodes": sum(not assignment.is_replicated for assignment in plan.shardings.assignments.values()),
+        **figures(price),
+        "gap": plan.gap,
+        "calls": {name: _call_data(call) for name, call in price.calls.items()},
         "ranks": [
             {
                 "rank": rank,
                 "stage": plan.stage_axis.coordinate(rank),
                 "weight_bytes": round(price.weights[rank]),
                 "activation_bytes": round(price.activations[rank]),
-                "received_bytes": round(received[rank]),
+                "cache_bytes": round(price.cache[rank]),
+                "received_bytes": round(price.received[rank]),
                 "compute_seconds": float(price.compute[rank]),
                 "transfer_seconds": float(price.transfers[rank]),
             }
@@ -68,12 +81,14 @@ def summary_text(data: Json) -> str:
         ("time", f"{seconds_text(data['seconds'])} a call, predicted{period}"),
         ("search", "" if data["gap"] is None else f"ended with a gap of {data['gap']:.1%}"),
         ("memory", f"{bytes_text(memory)} on the fullest rank{shortage}"),
+        ("KV cache", f"{bytes_text(data['cache_bytes'])} a rank after the call" * bool(data["cache_bytes"])),
         ("traffic", f"{bytes_text(data['traffic'])} to the busiest rank"),
         ("collectives", counts_text(data["collectives"])),
     ]
     return paragraphs(
         labelled(facts),
         _rank_lines(data),
+        columns(call_rows(data), "<>>>>><", indent="") if data["calls"] else [],
         titled("collectives", [*collective_lines(data["collectives"])]),
         titled("mirror groups", [*mirror_lines(data["mirrors"])]),
         titled("repeated work", [*replicated_lines(data["replicated"])]),
@@ -93,6 +108,22 @@ def assumptions_text(data: Json) -> str:
 def counts_text(collectives: Sequence[Json]) -> str:
     counts = Counter(each["op"] for each in collectives if not each["joins"])
     return ", ".join(f"{count} {op}" for op, count in counts.most_common()) or "none"
+
+
+def call_rows(data: Json) -> list[list[str]]:
+    """A header, and a row for each of a decoder's two kinds of call with the lengths in which they differ."""
+    calls = data["calls"].values()
+    differing = [name for name in data["assumed"] if len({call["assumed"][name] for call in calls}) > 1]
+    rows = [
+        [
+            name,
+            *(seconds_text(call[key]) for key in ("seconds", "transfer_seconds")),
+            *(bytes_text(call[key]) for key in ("traffic", "memory_bytes", "cache_bytes")),
+            ", ".join(f"{dim}={call['assumed'][dim]}" for dim in differing),
+        ]
+        for name, call in data["calls"].items()
+    ]
+    return [["call", "time", "communicating", "traffic", "memory", "KV cache", "at"], *rows]
 
 
 def _rank_lines(data: Json) -> list[str]:

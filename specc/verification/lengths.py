@@ -7,7 +7,8 @@ from collections.abc import Collection, Iterator, Mapping, Set
 from specc.errors import Faults, SpeccError, nearest
 from specc.ir.batch import ties as ties_of
 from specc.ir.graph import Graph
-from specc.layout.size import Size, as_size, evaluate, symbols, terms
+from specc.ir.lengths import solve
+from specc.layout.size import Size, evaluate, terms
 from specc.schemas.bundle_pb2 import Bundle
 
 _IMAGE_SIDES = ((32, 64), (224,))  # the first as short as common networks take; the second as fixed ones need
@@ -103,24 +104,8 @@ def _is_spatial(manifest: Bundle, name: str) -> bool:
 
 def _ties(graph: Graph, masks: Collection[str], names: Set[str], chosen: Collection[str]) -> dict[str, Size]:
     """The symbols that follow from others, or that a weight fixes."""
-    ties: dict[str, Size] = {}
     pairs = [(tie.left, tie.right) for node in graph.nodes for tie in ties_of(node)]
-    for left, right in dict.fromkeys([*pairs, *_mask_lengths(graph, masks)]):
-        for name, size in _solutions(left, right):
-            sources = _sources(size, ties)
-            if name in names - sources and name not in ties and name not in chosen and sources <= names:
-                ties[name] = size
-                break
-
-    return ties
-
-
-def _solutions(left: Size, right: Size) -> Iterator[tuple[str, Size]]:
-    """`left = right`, solved for each symbol that is a term of its own. A side that is just a symbol comes first."""
-    for one, other in sorted([(right, left), (left, right)], key=lambda sides: len(terms(sides[0]))):
-        for monomial, coefficient in terms(one):
-            if len(monomial) == 1 and coefficient == 1 and not monomial[0].operands:
-                yield monomial[0].name, other - one + as_size(monomial[0])
+    return solve([*pairs, *_mask_lengths(graph, masks)], names, chosen)
 
 
 def _mask_lengths(graph: Graph, masks: Collection[str]) -> Iterator[tuple[Size, Size]]:
@@ -130,9 +115,3 @@ def _mask_lengths(graph: Graph, masks: Collection[str]) -> Iterator[tuple[Size, 
     if (total := next((size for size in joined if len(terms(size)) > 1), None)) is not None:
         ends = (value.dims[-1] for value in graph.inputs if value.name in masks and value.rank > 1)
         yield from ((total, end) for end in ends if isinstance(end, int) or end not in others)
-
-
-def _sources(size: Size, ties: Mapping[str, Size]) -> set[str]:
-    """The symbols that `size` rests on, directly or through ties."""
-    names = {atom.name for atom in symbols(size)}
-    return names.union(*(_sources(ties[name], ties) for name in names if name in ties))

@@ -1,6 +1,7 @@
 """Where to cut a model into pipeline stages."""
 
 import itertools
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from specc.cost.profiles import DEFAULT
 from specc.cost.work import WorkCounter
 from specc.errors import SpeccError
 from specc.ir.graph import Graph, Node
+from specc.ir.lengths import assumed_lengths
 from specc.ir.weights import is_stored_weight
 from specc.plan.pipeline.stages import producers, trunk
 from specc.rules import Rules
@@ -33,9 +35,9 @@ class StageLoad(NamedTuple):
     hardware: Hardware = DEFAULT
     weights_share: float = 0.5
 
-    def of(self, nodes: list[Node], rules: Rules) -> np.ndarray:
+    def of(self, nodes: list[Node], rules: Rules, lengths: Mapping[str, int]) -> np.ndarray:
         """Each node's share of the whole."""
-        counter, alike = WorkCounter(), {rules[node]: node for node in nodes}
+        counter, alike = WorkCounter(lengths), {rules[node]: node for node in nodes}
         known = {rule: self.hardware.compute_seconds(counter.work(n, rule, rule.unsplit)) for rule, n in alike.items()}
         seconds = np.array([known[rules[node]] for node in nodes])
         weights = np.array([sum(v.nbytes for v in node.operands if is_stored_weight(v)) for node in nodes], float)
@@ -49,7 +51,7 @@ def balance(graph: Graph, rules: Rules, count: int, load: StageLoad) -> dict[Nod
     live, live_bytes = _live(nodes)
     if (most := np.isfinite(live).sum() + 1) < count:
         raise SpeccError(f"{_why_few_cuts(nodes, count)}, so it cannot have {count} stages", f"{most} is the most")
-    before = np.concatenate([[0], np.cumsum(load.of(nodes, rules))])
+    before = np.concatenate([[0], np.cumsum(load.of(nodes, rules, assumed_lengths(graph)))])
     counts = sorted(set(live[np.isfinite(live)]))
 
     options = [

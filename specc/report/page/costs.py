@@ -3,10 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from specc.ir.decoder import generating
-from specc.plan.cost import PlanCost, price
 from specc.report.collectives import folded_collectives
-from specc.report.summary import summary
 from specc.report.text import Json, bytes_text, common_name, counted, job_of, listed, seconds_text, times
 from specc.spec.globs import grouped
 
@@ -95,15 +92,3 @@ def collectives_table(whole: Json, rows: Sequence[Json]) -> Json:
     groups = folded_transfers(whole, rows)
     lines = [["time", "collective", "each", "tensor", "from"], *map(cells, groups)]
     return {"title": "Collectives, costliest first", "lines": lines, "rows": [group[0]["row"] for group in groups]}
-
-
-def calls_table(priced: PlanCost) -> Json:
-    """A decoder's two kinds of call."""
-    lines = [["call", "time", "communicating", "traffic", "memory", "at"]]
-    for name, (_, own) in zip(("prompt", "token"), generating(priced.plan.graph), strict=False):
-        lengths = {**(priced.cost_model.counter.lengths or {}), **own}
-        data = summary(call := price(priced.plan, priced.cost_model.hardware, lengths))
-        seconds = map(seconds_text, (call.latency, call.transfers.max()))
-        sizes = " ".join(f"{dim}={length}" for dim, length in lengths.items())
-        lines.append([name, *seconds, bytes_text(data["traffic"]), bytes_text(data["memory_bytes"]), sizes])
-    return {"title": "Generating", "lines": lines}

@@ -6,10 +6,10 @@ from typing import Any
 from specc.errors import printable
 from specc.plan.cost import PlanCost
 from specc.report.package import package_facts, variant_rows
-from specc.report.page.costs import calls_table, collectives_table, costliest, fullest_rank
+from specc.report.page.costs import collectives_table, costliest, fullest_rank
 from specc.report.page.layers import groups_of, layers_of
 from specc.report.page.rows import PageRows
-from specc.report.summary import assumptions_text, counts_text, mesh_text, summary
+from specc.report.summary import assumptions_text, call_rows, counts_text, mesh_text, summary
 from specc.report.text import Json, bytes_text, ranks_text, seconds_text
 from specc.spec.globs import grouped
 
@@ -32,12 +32,13 @@ def plan_page(name: str, price: PlanCost) -> Any:
             ("time a call", seconds_text(whole["seconds"])),
             *[("period", seconds_text(whole["period_seconds"]))] * (whole["stages"] > 1),
             (f"fullest: rank {fullest['rank']}", bytes_text(whole["memory_bytes"])),
+            *[("KV cache a rank", bytes_text(whole["cache_bytes"]))] * bool(whole["cache_bytes"]),
             ("traffic", bytes_text(whole["traffic"])),
             ("collectives", counts_text(whole["collectives"])),
             ("nodes split", f"{whole['split_nodes']} of {whole['nodes']}"),
         ],
         "costs": costs,
-        "tables": [calls_table(price), collectives_table(whole, found.rows)],
+        "tables": [{"title": "Generating", "lines": call_rows(whole)}, collectives_table(whole, found.rows)],
         "devices": whole["devices"],
         "stage_axis": price.plan.stage_axis,
         "stages": [_stage(price, found, own) for own in grouped(whole["ranks"], lambda rank: rank["stage"])],
@@ -66,7 +67,8 @@ def package_page(name: str, data: Json) -> Any:
 def _stage(price: PlanCost, found: PageRows, ranks: Sequence[Json]) -> Json:
     """Its time, and its activations from each of its actions on."""
     stage, seconds = ranks[0]["stage"], max(rank["compute_seconds"] + rank["transfer_seconds"] for rank in ranks)
-    live, positions = price.live_bytes[stage], {id(action): at for at, action in enumerate(price.plan.actions)}
+    live = price.live_bytes(ranks[0]["rank"])  # the first rank has the longest pieces
+    positions = {id(action): at for at, action in enumerate(price.plan.actions)}
     points = [(it.start, live[positions[id(it.action)]]) for it in price.timeline if it.stage == stage]
     peak = int(live.argmax())
     alive = (it for it in price.lifetimes if it.held.stage == stage and it.first <= peak <= it.last)

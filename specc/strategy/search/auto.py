@@ -13,8 +13,8 @@ from specc.cost.hardware import Hardware
 from specc.errors import Faults, SpeccError, SpeccWarning
 from specc.ir.batch import batch_of
 from specc.ir.collectives import Collective
-from specc.ir.decoder import generating
 from specc.ir.graph import Graph
+from specc.ir.lengths import assumed_lengths, generating
 from specc.layout.mesh import Axis, Mesh, divisors
 from specc.plan.constraints.linear import Blocks
 from specc.plan.constraints.read import STAGE_AXIS, constrain
@@ -72,7 +72,7 @@ class Search:
         self.devices, self.is_pipelined = self.given.devices, request.objective == "throughput"
         self.is_timed = request.objective in ("latency", "throughput")
         resharder = Resharder(self.devices, request.collectives(self.devices))
-        self.cost_model = CostModel(request.hardware, resharder, calls=generating(graph))
+        self.cost_model = CostModel(request.hardware, resharder, assumed_lengths(graph), generating(graph))
         self.bounds = Bounds(self.groups, self.cost_model)
         self.best: PlanCost | None = None
         self.cost = math.inf

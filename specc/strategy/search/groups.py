@@ -8,8 +8,8 @@ import numpy as np
 
 from specc.cost.work import WorkCounter
 from specc.ir.batch import batch_dimensions, batch_of
-from specc.ir.decoder import generating
 from specc.ir.graph import Graph, Node, Value
+from specc.ir.lengths import assumed_lengths, generating
 from specc.layout.layout import Layout
 from specc.layout.size import Size, symbols
 from specc.plan.batch import independent_batch
@@ -57,7 +57,7 @@ class NodeGroups:
 
     def __init__(self, graph: Graph, rules: Rules, constraints: Constraints) -> None:
         self.graph, self.rules, self.constraints = graph, rules, constraints
-        self._counter, self._forms = WorkCounter(), _forms(graph, rules, constraints)
+        self._counter, self._forms = WorkCounter(assumed_lengths(graph)), _forms(graph, rules, constraints)
         self._heavy = {
             form: self._counter.matrix_flops(node, rules[node]) > 0 or has_weight(node)
             for form, node in {form: node for node, form in self._forms.items()}.items()

@@ -17,6 +17,7 @@ from specc.trace.graph import ArrayType, Trace, active
 from specc.trace.operand import Operand
 from specc.trace.parameter import Parameter, as_numbers, is_numeric
 from specc.trace.places import error_here
+from specc.trace.snapshot import is_stateless
 from specc.trace.tensor import Tensor
 from specc.trace.trees import leaves, mapped
 
@@ -58,7 +59,7 @@ def mutable(x: Any) -> Any:
 
 
 def key_of(args: Sequence[Any], kwargs: Mapping[str, Any], arrays: list[Array]) -> Key:
-    """Adds to `arrays` what comes at run time, in the order that `traced_arguments` makes inputs in."""
+    """Adds to `arrays` what comes at run time, in the order of the graph's inputs."""
     given: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
     return tuple((name, _key(value, isinstance(value, np.ndarray), arrays)) for name, value in given)
 
@@ -69,10 +70,13 @@ def _key(value: Any, is_input: bool, arrays: list[Array]) -> object:
     if isinstance(value, tuple | list):
         return type(value), *(_key(item, is_input, arrays) for item in value)
     if isinstance(value, dict):
-        return dict, *((_constant_key(key), _key(item, is_input, arrays)) for key, item in value.items())
+        return type(value), *((_constant_key(key), _key(item, is_input, arrays)) for key, item in value.items())
     if not is_input:
         return _constant_key(value)
-    arrays.append(array := _as_input(value))
+    array = _as_input(value)
+    arrays.append(value if isinstance(value, np.ndarray) else array)  # the function may write to it
+    if isinstance(value, np.generic):
+        return type(value)
     return type(value) if type(value) in _NUMBERS else ArrayType(array.dtype, array.shape)
 
 
@@ -94,7 +98,17 @@ def _constant_key(value: Any) -> object:
             "an argument is an array, a hashable constant, or a tuple, list or dict of those; "
             f"got {type(value).__name__}"
         ) from None
-    return type(value), value
+    if is_stateless(type(value).__module__) or type(value).__eq__ is object.__eq__:
+        return type(value), value
+    return type(value), value, _attributes_key(value)
+
+
+def _attributes_key(value: object) -> object:
+    """Objects that call themselves equal may still differ in their attributes, as `Scale(1)` and `Scale(1.0)` do."""
+    try:
+        return _key(value.__getstate__(), False, [])
+    except (TypeError, RecursionError):
+        return _Identity(value)
 
 
 @dataclass(frozen=True)
@@ -135,32 +149,32 @@ def symbolic_types(
     return types
 
 
-def traced_arguments(
-    trace: Trace, function: Callable[..., Any], dims: Dims, args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> tuple[list[Any], dict[str, Any]]:
-    """The arguments, with an input of the graph for each array that `key_of` collects."""
+def traced_argument(trace: Trace, name: str, tree: Any, is_input: bool) -> Any:
+    """Returns the argument, with an input of the graph for each array that `key_of` collects.
 
-    def traced(name: str, tree: Any, is_input: bool) -> Any:
-        paths = (path for path, _ in leaves(tree, name))
+    A constant argument stays the caller's own object, so the caller sees what the function does to it.
+    """
+    if not is_input and not any(isinstance(leaf, Mutable) for _, leaf in leaves(tree)):
+        return tree
+    paths = (path for path, _ in leaves(tree, name))
 
-        def convert(leaf: Any) -> Any:
-            path = next(paths)
-            if isinstance(leaf, Mutable):
-                return traced(path, leaf.tree, True)
-            if not is_input:
-                return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
-            array = _as_input(leaf)
-            return Tensor(trace.add_input(path, ArrayType(array.dtype, array.shape)), type(leaf) in (int, float))
+    def convert(leaf: Any) -> Any:
+        path = next(paths)
+        if isinstance(leaf, Mutable):
+            return traced_argument(trace, path, leaf.tree, True)
+        if not is_input:
+            return leaf
+        array = _as_input(leaf)
+        value = trace.add_input(path, ArrayType(array.dtype, array.shape))
+        return Tensor(value, is_weak=type(leaf) in _NUMBERS, is_argument=isinstance(leaf, np.ndarray))
 
-        return mapped(convert, tree)
+    return mapped(convert, tree)
 
-    named = [*zip(argument_names(function, len(args)), args, strict=True), *kwargs.items()]
-    symbolic = dict(zip(dims, symbolic_types(function, dims, args, kwargs).values(), strict=True))
-    values = [
-        Tensor(trace.add_input(name, symbolic[name])) if name in dims else traced(name, it, isinstance(it, np.ndarray))
-        for name, it in named
-    ]
-    return values[: len(args)], dict(zip(kwargs, values[len(args) :], strict=True))
+
+def named_arguments(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> list[tuple[str, Any]]:
+    return [*zip(argument_names(function, len(args)), args, strict=True), *kwargs.items()]
 
 
 def argument_names(function: Callable[..., Any], count: int) -> list[str]:

@@ -108,7 +108,7 @@ def _variable(leaf: Any) -> Tensor:
     """A value of its own, so that other uses of the same tensor do not count. A Python int varies as a float."""
     variable = apply("Identity", lift(leaf, np.dtype(np.float64) if is_number(leaf) else None))
     variable.is_weak, variable.value.known, variable.value.constant = is_number(leaf), None, None
-    return variable
+    return variable.standing_for(leaf)
 
 
 def _float(tensor: Tensor, what: str) -> Value:

@@ -17,7 +17,7 @@ from specc.ir.infer.node import infer_node
 from specc.ir.schema import SPECC
 from specc.ir.source.model import Source
 from specc.ir.write import write_model, write_type
-from specc.layout.size import Shape, symbols
+from specc.layout.size import Shape, Size, symbols
 from specc.passes.rewrite import Editor
 from specc.schemas.spec_pb2 import Spec
 from specc.spec.embedded import PLACE_KEY, write_embedded
@@ -46,6 +46,13 @@ class HostFunction(NamedTuple):
     is_per_rank: bool
 
 
+class Failure(NamedTuple):
+    """An error that a call raises if its values or lengths are such that NumPy would, or would differ."""
+
+    kind: type[Exception]
+    message: str
+
+
 class Scope(Protocol):
     def captured(self, whole: Value) -> Value:
         """What a value from outside is inside."""
@@ -60,6 +67,8 @@ class Trace(Editor):
         self.paths, self.for_storing = paths, for_storing  # where the function holds each `Parameter`
         self.parameters: dict[Any, Value] = {}
         self.host_functions: dict[str, HostFunction] = {}
+        self.value_checks: dict[str, Failure] = {}  # by the node that fails
+        self.length_checks: dict[Size, Failure] = {}  # by the size that must not be 0
         self.sharded_calls: dict[str, list[str]] = {}  # the nodes that each call's operands enter by
         self.staged: set[Node] = set()
         self.region: Scope | None = None  # the per-rank code that is being traced

@@ -1,52 +1,29 @@
-"""Finding the parameters that a function or an object holds: to name them, and to notice when one is replaced."""
+"""Naming each parameter after the attribute or variable that holds it."""
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import Any
 
 from specc.trace.parameter import Parameter
 from specc.trace.places import is_library
 
 
-class AttributeLink(NamedTuple):
-    """One step from a holder to what it held when it was traced."""
-
-    read: Callable[[], object]
-    held: object
-
-    @property
-    def is_broken(self) -> bool:
-        return _tried(self.read) is not self.held
-
-
-class ParameterPath(NamedTuple):
-    path: str  # as `layers.0.weight`
-    links: tuple[AttributeLink, ...]
-
-
-def holdings(roots: Iterable[object]) -> dict[Parameter, ParameterPath]:
-    """The shortest way to each parameter, through attributes, containers and the variables that functions use."""
-    found: dict[Parameter, ParameterPath] = {}
-    queue, seen = [(root, ParameterPath("", ())) for root in roots], set()
-    for holder, way in queue:
+def parameter_paths(roots: Iterable[object]) -> dict[Parameter, str]:
+    """Returns the shortest path to each parameter, as `layers.0.weight`, through attributes, items and variables."""
+    found: dict[Parameter, str] = {}
+    queue, seen = [(root, "") for root in roots], set()
+    for holder, path in queue:
         if isinstance(holder, Parameter):
-            found.setdefault(holder, way)
+            found.setdefault(holder, path)
         elif id(holder) not in seen:
             seen.add(id(holder))
-            for name, read in _members(holder):
-                if _may_hold(held := _tried(read)):
+            for name, held in _members(holder):
+                if _may_hold(held):
                     is_named = name and not inspect.isroutine(held)
-                    path = f"{way.path}.{name}".removeprefix(".") if is_named else way.path
-                    queue.append((held, ParameterPath(path, (*way.links, AttributeLink(read, held)))))
+                    queue.append((held, f"{path}.{name}".removeprefix(".") if is_named else path))
     return found
-
-
-def _tried(read: Callable[[], object]) -> object:
-    try:
-        return read()
-    except (LookupError, AttributeError, ValueError):  # deleted, or not assigned yet
-        return None
 
 
 def _may_hold(value: object) -> bool:
@@ -54,23 +31,19 @@ def _may_hold(value: object) -> bool:
     return is_holder and not inspect.isclass(value) and not inspect.ismodule(value)
 
 
-def _members(holder: Any) -> Iterator[tuple[str, Callable[[], object]]]:
-    """The name, if it is part of a path, and a way to read each thing that `holder` holds."""
-
-    def items(container: Any, keys: Iterable[Any]) -> Iterator[tuple[str, Callable[[], object]]]:
-        return ((str(key), functools.partial(container.__getitem__, key)) for key in keys)
-
+def _members(holder: Any) -> Iterator[tuple[str, object]]:
+    """Returns each thing that `holder` holds, with its name if that is part of a path."""
     wrapped = ("func", "args", "keywords") if isinstance(holder, functools.partial) else ("__wrapped__",)
     for name in ("__self__", "__func__") if inspect.ismethod(holder) else wrapped:
         if inspect.ismethod(holder) or inspect.getattr_static(holder, name, None) is not None:
-            yield "", functools.partial(getattr, holder, name)
+            yield "", getattr(holder, name, None)
     if isinstance(holder, tuple | list | dict):
-        yield from items(holder, list(holder) if isinstance(holder, dict) else range(len(holder)))
+        yield from ((str(key), it) for key, it in (holder.items() if isinstance(holder, dict) else enumerate(holder)))
     elif inspect.isfunction(holder):
         if not is_library(holder.__globals__.get("__name__", "")):
-            yield from items(holder.__globals__, holder.__code__.co_names)
+            yield from ((name, holder.__globals__.get(name)) for name in holder.__code__.co_names)
             for name, cell in zip(holder.__code__.co_freevars, holder.__closure__ or (), strict=True):
-                yield name, functools.partial(getattr, cell, "cell_contents")
+                with suppress(ValueError):  # it is not assigned yet
+                    yield name, cell.cell_contents
     elif not is_library(type(holder).__module__):
-        attributes = getattr(holder, "__dict__", {})
-        yield from items(attributes, list(attributes))
+        yield from getattr(holder, "__dict__", {}).items()

@@ -3,12 +3,13 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from specc.errors import SpeccError
 from specc.ir.constant import Array
+from specc.layout.size import Polynomial
 from specc.trace.graph import ArrayType, HostFunction, active, tracing
 from specc.trace.operand import Operand
 from specc.trace.parameter import as_numbers
@@ -17,7 +18,6 @@ from specc.trace.tensor import Tensor, is_number, lift
 from specc.trace.trees import leaves, mapped
 
 _OPERAND = object()  # stands in the arguments for the node's next operand
-_results: ContextVar[dict[str, Sequence[Array]]] = ContextVar("results")
 
 
 def host_call(function: Callable[..., Any], /, *args: Any, returns: Any = None, **kwargs: Any) -> Any:
@@ -30,14 +30,23 @@ def host_call(function: Callable[..., Any], /, *args: Any, returns: Any = None, 
     if (trace := active()) is None:
         return function(*args, **kwargs)
     name, line = name_of(function), place()
-    operands = [lift(leaf) for _, leaf in leaves((args, kwargs)) if isinstance(leaf, Operand)]
-    template = mapped(lambda leaf: _OPERAND if isinstance(leaf, Operand) else _snapshot(leaf), (args, kwargs))
+    operands = [lift(leaf) for _, leaf in leaves((args, kwargs)) if isinstance(leaf, Operand | Polynomial)]
+    are_numbers = [operand.is_weak for operand in operands]
+    template = mapped(
+        lambda leaf: _OPERAND if isinstance(leaf, Operand | Polynomial) else _snapshot(leaf), (args, kwargs)
+    )
 
     def call(arrays: Sequence[Array]) -> Any:
-        given = iter(arrays)
-        positional, keywords = mapped(lambda leaf: _snapshot(next(given) if leaf is _OPERAND else leaf), template)
+        given = (array.item() if is_weak else array for array, is_weak in zip(arrays, are_numbers, strict=True))
+        originals = mapped(lambda leaf: next(given) if leaf is _OPERAND else leaf, template)
+        positional, keywords = copies = mapped(_snapshot, originals)
+        pairs = [(old, new) for (_, old), (_, new) in zip(leaves(originals), leaves(copies), strict=True)]
         with tracing(None):
-            return function(*positional, **keywords)
+            result = function(*positional, **keywords)
+        if any(old is not new and old.tobytes() != new.tobytes() for old, new in pairs):
+            fix = "let it write to a .copy(), and return that"
+            raise SpeccError(f"{name} writes to an argument, which the graph cannot see", fix, place=line)
+        return result
 
     if returns is None:
         returns = _example_results(call, operands, name)
@@ -73,6 +82,8 @@ def _example_results(call: Callable[[Sequence[Array]], Any], operands: Sequence[
     try:
         with np.errstate(all="ignore"):
             return call(samples)
+    except SpeccError:
+        raise
     except Exception as error:
         raise error_here(
             f"{name} failed on the made-up arrays that were to show the shapes of its results",
@@ -81,25 +92,27 @@ def _example_results(call: Callable[[Sequence[Array]], Any], operands: Sequence[
         ) from error
 
 
-class OncePerRun:
+class _Run(NamedTuple):
+    functions: Mapping[str, HostFunction]
+    results: dict[str, Sequence[Array]]
+
+
+_run: ContextVar[_Run] = ContextVar("run")
+
+
+@contextmanager
+def calling(functions: Mapping[str, HostFunction]) -> Iterator[None]:
+    """Marks one run of a graph, in which `call_host` calls these functions."""
+    token = _run.set(_Run(functions, {}))
+    try:
+        yield
+    finally:
+        _run.reset(token)
+
+
+def call_host(key: str, *arrays: Array) -> Sequence[Array]:
     """Outside per-rank code every rank reaches the same call. They share one answer, even if it is random."""
-
-    def __init__(self, functions: Mapping[str, HostFunction]) -> None:
-        self.functions = {key: call if own else _shared(key, call) for key, (call, own) in functions.items()}
-
-    @contextmanager
-    def run(self) -> Iterator[None]:
-        token = _results.set({})
-        try:
-            yield
-        finally:
-            _results.reset(token)
-
-
-def _shared(key: str, call: Callable[..., Sequence[Array]]) -> Callable[..., Sequence[Array]]:
-    def once(*arrays: Array) -> Sequence[Array]:
-        if key not in (results := _results.get()):
-            results[key] = call(*arrays)
-        return results[key]
-
-    return once
+    functions, results = _run.get()
+    if functions[key].is_per_rank or key not in results:
+        results[key] = functions[key].call(*arrays)
+    return results[key]

@@ -7,6 +7,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, overload
 
+import numpy as np
 import onnx
 
 from specc.api.compile import Compiled, check, compile
@@ -17,14 +18,16 @@ from specc.report.plan import PlanReport
 from specc.schemas.spec_pb2 import Spec
 from specc.spec.match.layouts import mesh_of
 from specc.spec.text.read import read_spec
-from specc.trace.arguments import Dims, Key, argument_names, key_of, symbolic_types
+from specc.trace.arguments import Dims, Key, argument_names, key_of, named_arguments, symbolic_types
 from specc.trace.graph import active
 from specc.trace.places import error_here, name_of
 from specc.trace.program import CompiledTrace, Traced
+from specc.trace.trees import leaves
+from specc.trace.watch import StateWatcher
 from specc.train.losses import LABELS
 
 _MOST_CACHED = 32
-_TOO_MANY_COMPILATIONS = 8
+_TOO_MANY_TRACES = 8
 
 
 class CacheInfo(NamedTuple):
@@ -64,19 +67,24 @@ class Jitted:
         arrays: list[Array] = []
         key, cache = self._key(args, kwargs, arrays), self._cache
         with cache.lock:
-            if (loaded := cache.get(key)) is None:
-                loaded = CompiledTrace(self._traced(args, kwargs))
-                self._warn_of_recompiling(key, len(args))
+            loaded = cache.entries.get(key)
+            change = loaded.change() if loaded else ""
+            if loaded is None or change:
+                loaded = self._compiled(key, args, kwargs, loaded)
+                self._warn_of_tracing(key, len(args), change)
                 cache.put(key, loaded)
+            else:
+                cache.entries.move_to_end(key)
+                cache.hits += 1
         return loaded.run(arrays)
 
     def check(self, /, *args: Any, **kwargs: Any) -> PlanReport:
         """The plan, as `specc.check` reports it."""
-        return check(self._traced(args, kwargs, for_storing=True).source)
+        return check(self._traced(args, kwargs).source)
 
     def strategies(self, /, *args: Any, **kwargs: Any) -> dict[str, tuple[tuple[int, ...], ...]]:
         """The strategy of each operator and of each sharded function, by name and in order."""
-        traced = self._traced(args, kwargs, for_storing=True)
+        traced = self._traced(args, kwargs)
         nodes = check(traced.source).nodes
         hidden = {info.name for info in traced.model.graph.output}
         calls = {entry: call for call, entries in traced.trace.sharded_calls.items() for entry in entries}
@@ -108,7 +116,7 @@ class Jitted:
     def cache_clear(self) -> None:
         with self._cache.lock:
             self._cache.entries.clear()
-            self._cache.hits = self._cache.compilations = 0
+            self._cache.hits = self._cache.traces = self._cache.compilations = 0
 
     def _key(self, args: Sequence[Any], kwargs: Mapping[str, Any], arrays: list[Array]) -> Key:
         symbolic = symbolic_types(self._function, self._dims, args, kwargs)
@@ -126,24 +134,42 @@ class Jitted:
             traced.refuse(op, "has per-rank code, which has no unsharded form", "write a bundle with .compile(folder)")
         return traced
 
-    def _traced(self, args: Sequence[Any], kwargs: Mapping[str, Any], for_storing: bool = False) -> Traced:
-        return Traced(self._function, self._spec or Spec(devices=1), self._dims, args, kwargs, for_storing)
+    def _traced(self, args: Sequence[Any], kwargs: Mapping[str, Any], watcher: StateWatcher | None = None) -> Traced:
+        return Traced(self._function, self._spec or Spec(devices=1), self._dims, args, kwargs, watcher)
+
+    def _compiled(
+        self, key: Key, args: Sequence[Any], kwargs: Mapping[str, Any], earlier: CompiledTrace | None
+    ) -> CompiledTrace:
+        """The key covers the arrays and containers among the arguments, and the watcher all else."""
+        named = named_arguments(self._function, args, kwargs)
+        objects = [
+            (path, it) for name, tree in named for path, it in leaves(tree, name) if not isinstance(it, np.ndarray)
+        ]
+        watcher = StateWatcher([("", self._function), *objects])
+        traced = self._traced(args, kwargs, watcher)
+        parts = zip(named, key, self._key(args, kwargs, []), strict=True)
+        changed = next((name for (name, _), before, after in parts if before != after), "")
+        return CompiledTrace(traced, watcher.state(changed), earlier)
 
     def _storable(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Traced:
-        traced = self._traced(args, kwargs, for_storing=True)
+        traced = self._traced(args, kwargs)
         fix = "store the parts before and after it as functions of their own"
         traced.refuse("HostCall", "calls Python through host_call, which cannot be saved or exported", fix)
         return traced
 
-    def _warn_of_recompiling(self, key: Key, positional: int) -> None:
-        if self._cache.compilations + 1 == _TOO_MANY_COMPILATIONS:
+    def _warn_of_tracing(self, key: Key, positional: int, change: str) -> None:
+        if self._cache.traces + 1 != _TOO_MANY_TRACES:
+            return
+        if change:
+            cause = f"since {change}; pass what varies as an argument, or run that part with specc.host_call"
+        else:
             last, names = dict(next(reversed(self._cache.entries), ())), argument_names(self._function, positional)
             changed = [names[at] if isinstance(at, int) else at for at, part in key if last.get(at) != part]
-            warn(
-                f"{self.__name__} has been compiled {_TOO_MANY_COMPILATIONS} times, now for a change in "
-                f"{', '.join(changed) or 'its arguments'}; keep shapes fixed, and wrap numbers and containers whose "
-                "values change in specc.mutable"
+            cause = (
+                f"for a change in {', '.join(changed) or 'its arguments'}; keep shapes fixed, and wrap numbers and "
+                "containers whose values change in specc.mutable"
             )
+        warn(f"{self.__name__} has been {'traced' if change else 'compiled'} {_TOO_MANY_TRACES} times, now {cause}")
 
 
 def jit_like(original: Callable[..., Any], function: Callable[..., Any]) -> Jitted:
@@ -155,19 +181,13 @@ def jit_like(original: Callable[..., Any], function: Callable[..., Any]) -> Jitt
 class _Cache:
     def __init__(self) -> None:
         self.entries: OrderedDict[Key, CompiledTrace] = OrderedDict()
-        self.hits = self.compilations = 0
+        self.hits = self.traces = self.compilations = 0
         self.owner: object = None
         self.lock = threading.RLock()
 
-    def get(self, key: Key) -> CompiledTrace | None:
-        if (loaded := self.entries.get(key)) is None or loaded.is_stale:
-            return None
-        self.entries.move_to_end(key)
-        self.hits += 1
-        return loaded
-
     def put(self, key: Key, loaded: CompiledTrace) -> None:
-        self.compilations += 1
+        self.traces += 1
+        self.compilations += not loaded.is_reused
         self.entries[key] = loaded
         self.entries.move_to_end(key)
         if len(self.entries) > _MOST_CACHED:

@@ -93,7 +93,7 @@ def is_numeric(dtype: np.dtype[Any]) -> bool:
 
 def as_numbers(value: Any, dtype: np.dtype[Any] | None = None) -> Array:
     array = np.asarray(value, dtype)
-    if not is_numeric(array.dtype) or value is None or isinstance(value, np.ma.MaskedArray):
+    if not is_numeric(array.dtype) or value is None or isinstance(value, np.ma.MaskedArray | np.matrix):
         got = f"an array of {array.dtype}" if type(value) is np.ndarray else type(value).__name__
         raise TypeError(f"a tensor holds booleans, integers or floats; got {got}")
     return array.astype(array.dtype.newbyteorder("="), copy=False)

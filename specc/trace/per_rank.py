@@ -98,11 +98,13 @@ def per_rank(
         if trace.region:
             raise error_here("per_rank cannot be called from per-rank code")
         region, name = PerRankCall(trace), name_of(fn)
+        pieces: list[tuple[Any, Tensor, LayoutLike]] = []
 
         def enter(leaf: Any, given: LayoutLike) -> Tensor:
             whole = lift(leaf).value
             tensor = Tensor(region.to_local(whole, _layout(trace, name, whole, given)), is_number(leaf))
             tensor.region = region
+            pieces.append((leaf, tensor, given))
             return tensor
 
         def leave(leaf: Any, given: LayoutLike) -> Tensor:
@@ -121,9 +123,13 @@ def per_rank(
         trace.region = region
         try:
             result = fn(*local, **kwargs)
-            return each_result(result, out_layouts, "out_layouts", functools.partial(crossed, leave))
+            result = each_result(result, out_layouts, "out_layouts", functools.partial(crossed, leave))
+            written = [(whole, leave(piece, given)) for whole, piece, given in pieces if piece.is_written]
         finally:
             trace.region = None
+        for whole, new in written:
+            whole[...] = new
+        return result
 
     return on_each_rank
 

@@ -13,6 +13,10 @@ def is_library(module: str) -> bool:
     return module.partition(".")[0] in _LIBRARIES
 
 
+def package_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
 def place() -> str:
     """Models store this, so a file outside the working directory goes by its name alone."""
     frame: FrameType = sys._getframe(1)

@@ -19,7 +19,7 @@ from specc.spec.text.item import Item
 from specc.spec.text.notation import read_layout
 from specc.trace.arguments import by_position
 from specc.trace.graph import Trace, current
-from specc.trace.holdings import holdings
+from specc.trace.holdings import parameter_paths
 from specc.trace.parameter import Parameter
 from specc.trace.places import error_here, name_of, place
 from specc.trace.tensor import Tensor, apply_for, is_number, lift
@@ -149,13 +149,13 @@ def _pin_all(trace: Trace, name: str, pins: Sequence[tuple[Value, Any]], body: S
 def _passed(x: Any, hint: str) -> Tensor:
     (tensor,) = apply_for(1, "Identity", [lift(x)], {}, hint)
     tensor.is_weak = is_number(x)
-    return tensor
+    return tensor.standing_for(x)
 
 
 def _planned(trace: Trace, fn: object, key: str | Parameter) -> Parameter:
     if isinstance(key, Parameter):
         return key
-    named = {way.path: parameter for parameter, way in holdings([fn]).items()}
+    named = {path: parameter for parameter, path in parameter_paths([fn]).items()}
     named |= {parameter.name: parameter for parameter in trace.parameters if parameter.name}
     if (path := key.removeprefix("self.")) not in named:
         raise error_here(f'{name_of(fn)} has no parameter "{key}"', nearest(path, named))

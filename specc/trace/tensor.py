@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NoReturn, cast
 
 import numpy as np
@@ -9,8 +10,9 @@ import numpy as np
 from specc.ir.constant import numpy_type, onnx_type
 from specc.ir.graph import Value
 from specc.layout.size import Polynomial
-from specc.trace.graph import ArrayType, active, current
-from specc.trace.operand import Operand
+from specc.trace.graph import ArrayType, Failure, active, current
+from specc.trace.lengths import as_length
+from specc.trace.operand import TRACERS, Operand
 from specc.trace.parameter import Parameter, as_numbers
 from specc.trace.places import error_here, place
 from specc.trace.trees import leaves
@@ -21,22 +23,26 @@ class _Memory:
     """What NumPy would have a tensor share with its views."""
 
     is_parameter: bool = False
+    is_argument: bool = False
     writes: int = 0
     last_write: str = ""
 
 
 class Tensor(Operand):
-    """One that `is_weak` stands for a Python number, and so takes the precision of what it meets."""
+    """A tensor that `is_weak` stands for a Python number, and so takes the precision of what it meets.
 
-    def __init__(self, value: Value, is_weak: bool = False) -> None:
+    One that `is_argument` stands for an array of the caller's, who sees what is written to it.
+    """
+
+    def __init__(self, value: Value, is_weak: bool = False, is_argument: bool = False) -> None:
         self.trace, self.is_weak = current(), is_weak
         self.region = self.trace.region
         self.window: tuple[Tensor, Any] | None = None  # the tensor and the index that this is a view of
-        self._value, self._memory, self._writes_seen = value, _Memory(), 0
+        self._value, self._memory, self._writes_seen = value, _Memory(is_argument=is_argument), 0
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return cast("tuple[int, ...]", self._value.dims)
+        return cast("tuple[int, ...]", tuple(map(as_length, self._value.dims)))
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -46,6 +52,15 @@ class Tensor(Operand):
     def __class__(self) -> type:
         """So that `isinstance` takes the branch that it takes without a trace."""
         return type(self.dtype.type().item()) if self.is_weak else np.ndarray
+
+    @property
+    def is_scalar(self) -> bool:
+        """Whether NumPy would have a scalar here, which `+=` replaces, and not an array, which it changes."""
+        return not (self.shape or self.window or self._memory.is_argument)
+
+    @property
+    def is_written(self) -> bool:
+        return self._memory.writes > 0
 
     @property
     def value(self) -> Value:
@@ -69,6 +84,10 @@ class Tensor(Operand):
         self._memory, self._writes_seen = base._memory, base._memory.writes
         self.window = (base, index[0]) if index else None
         return self
+
+    def standing_for(self, original: Any) -> "Tensor":
+        """Makes this tensor, which has the elements of `original`, pass writes on to it."""
+        return self.viewing(original, ...) if isinstance(original, Tensor) and not original.is_scalar else self
 
     def overwrite(self, new: "Tensor") -> None:
         if self._memory.is_parameter:
@@ -110,6 +129,27 @@ class Tensor(Operand):
         return f"the traced {ArrayType(self.dtype, self.shape)}"
 
 
+def _define_operator(name: str, ufunc: np.ufunc, is_reflected: bool = False) -> None:
+    """Between Python numbers the operator is Python's, and otherwise NumPy's."""
+
+    def method(self: Tensor, *others: Any) -> Any:
+        if self.is_weak and all(is_number(it) or type(it) is bool or isinstance(it, Polynomial) for it in others):
+            return TRACERS[int](ufunc, *((*others, self) if is_reflected else (self, *others)))
+        return getattr(Operand, name)(self, *others)
+
+    setattr(Tensor, name, method)
+
+
+_BINARY = """add:add sub:subtract mul:multiply truediv:divide floordiv:floor_divide mod:remainder divmod:divmod
+pow:power lshift:left_shift rshift:right_shift and:bitwise_and or:bitwise_or xor:bitwise_xor"""
+_OTHERS = """neg:negative pos:positive abs:absolute invert:invert lt:less le:less_equal eq:equal ne:not_equal gt:greater
+ge:greater_equal"""
+
+for _name, _ufunc in (pair.split(":") for pair in f"{_BINARY} {_OTHERS}".split()):
+    for _method in filter(partial(hasattr, Operand), (f"__{_name}__", f"__i{_name}__", f"__r{_name}__")):
+        _define_operator(_method, getattr(np, _ufunc), is_reflected=_method == f"__r{_name}__")
+
+
 def is_traced(tree: Any) -> bool:
     return any(isinstance(leaf, Operand) for _, leaf in leaves(tree))
 
@@ -131,7 +171,24 @@ def lift(value: Any, dtype: np.dtype[Any] | None = None) -> Tensor:
         value = Tensor(trace.value(trace.scalar(value)), is_weak=True)
     elif not isinstance(value, Tensor):
         return Tensor(trace.value(trace.constant(as_numbers(value, dtype))))
-    return value if dtype is None or value.dtype == dtype else apply("Cast", value, to=onnx_type(np.dtype(dtype)))
+    if dtype is None or value.dtype == dtype:
+        return cast(Tensor, value)
+    if value.is_weak and value.dtype.kind == "i" and np.dtype(dtype).kind in "iu":
+        limits, number = np.iinfo(dtype), Tensor(value.value)
+        is_outside = (number < limits.min) | (number > limits.max)
+        value = checked(number, is_outside, OverflowError, f"a Python integer is out of bounds for {limits.dtype}")
+    return apply("Cast", value, to=onnx_type(np.dtype(dtype)))
+
+
+def checked(tensor: Any, is_wrong: Any, kind: type[Exception], message: str) -> Any:
+    """Returns `tensor`, in a graph that fails wherever `is_wrong` holds. A compiled function then raises `kind`.
+
+    ONNX has no assertion, but a Gather past the end of its table is an error. This table holds only a factor of 1.
+    """
+    operands = [np.ones(1, tensor.dtype), lift(is_wrong, np.dtype(np.int64))]
+    (one,) = apply_for(1, "Gather", operands, {}, kind.__name__)
+    current().value_checks[one.value.name] = Failure(kind, f"{place()}: {message}")
+    return tensor * one
 
 
 def apply(op: str, *operands: Any, **parameters: Any) -> Tensor:

@@ -36,11 +36,12 @@ def rows_split(function):
 
 
 def agrees_with_numpy(function, *args, **kwargs):
-    """On one device, and sharded on a mesh with a spare axis."""
+    """In its result and in what it leaves in its arguments: on one device, and sharded on a mesh with a spare axis."""
     with np.errstate(all="ignore"):
-        expected = function(*copy.deepcopy(args), **kwargs)
-    assert_same(specc.jit(function)(*args, **kwargs), expected)
-    assert_same(specc.jit(rows_split(function), mesh={"dp": 2, "spare": 2})(*args, **kwargs), expected)
+        expected = function(*(written := copy.deepcopy(args)), **kwargs)
+    for compiled in (specc.jit(function), specc.jit(rows_split(function), mesh={"dp": 2, "spare": 2})):
+        assert_same(compiled(*(own := copy.deepcopy(args)), **kwargs), expected)
+        assert_same(own, written)
 
 
 def collectives(function, *args):

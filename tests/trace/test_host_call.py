@@ -16,20 +16,19 @@ def test_scipy_between_segments():
     agrees_with_numpy(whiten, X)
 
 
-def test_it_runs_once_a_call_on_a_copy():
+def test_it_runs_once_a_call():
     calls = []
 
     def noisy(tree):
         calls.append(tree["x"].copy())
-        tree["x"] *= len(calls)
-        return {"y": tree["x"], "count": len(calls)}
+        return {"y": tree["x"] * len(calls), "count": len(calls)}
 
     def function(x):
         return specc.host_call(noisy, {"x": x}, returns={"y": x, "count": 0}), x + 1
 
     compiled = specc.jit(rows_split(function), mesh={"dp": 4})
     for count in (1, 2):
-        assert_same(compiled(X), ({"y": X * count, "count": np.array(count)}, X + 1))
+        assert_same(compiled(X), ({"y": X * count, "count": count}, X + 1))
     assert_same(calls, [X, X])
 
 

@@ -7,7 +7,9 @@ import ml_dtypes
 import numpy as np
 
 from specc.trace.kernels import computed
-from specc.trace.tensor import Tensor, lift
+from specc.trace.tensor import Tensor, checked, lift
+
+_NEGATIVE_POWER = "Integers to negative integer powers are not allowed."
 
 
 def divide_down(a: Any, b: Any) -> tuple[Any, Any]:
@@ -34,7 +36,9 @@ def power(base: Any, exponent: Tensor) -> Any:
     if base.dtype.kind not in "iu":
         return base * base if is_one_number and known == 2 else computed("Pow", base, exponent)
     if known is not None and (known < 0).any():
-        raise ValueError("Integers to negative integer powers are not allowed.")
+        raise ValueError(_NEGATIVE_POWER)
+    if known is None and exponent.dtype.kind == "i":
+        exponent = checked(exponent, exponent < 0, ValueError, _NEGATIVE_POWER)
     most = np.iinfo(base.dtype).max if known is None else int(known.max(initial=0))
     result: Any = base if is_one_number and most else np.ones_like(base)
     if is_one_number:
@@ -43,8 +47,7 @@ def power(base: Any, exponent: Tensor) -> Any:
         return result
     for bit in reversed(range(max(most.bit_length(), 1))):
         result = result * result * np.where(exponent & (1 << bit), base, 1)
-    # NumPy refuses a negative exponent. A graph cannot, and gives the power rounded towards 0.
-    return np.where((exponent < 0) & (abs(base) > 1), 0, result)
+    return result
 
 
 def log1p(x: Any) -> Any:

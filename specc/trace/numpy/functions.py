@@ -8,11 +8,11 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from specc.ir.constant import Array
-from specc.layout.size import is_static
+from specc.layout.size import Polynomial, is_static
 from specc.trace.kernels import computed
-from specc.trace.lengths import broadcast_shapes, fixed, shape_by
+from specc.trace.lengths import broadcast_shapes, fixed, refuse_zero, shape_by
 from specc.trace.operand import traces, unsupported
-from specc.trace.tensor import Tensor, apply, apply_for, common_type, lift, type_of
+from specc.trace.tensor import Tensor, apply, apply_for, common_type, is_number, lift, type_of
 
 _BOOL = np.dtype(bool)
 
@@ -35,6 +35,8 @@ def _trace_reshaping(function: Callable[..., Array]) -> None:
             raise unsupported(f"{function.__name__} in another order than C's")
         x = lift(a)
         shape = shape_by(lambda own, rest, named: function(stand_in(own), *rest, **named).shape, x.shape, args, kwargs)
+        for length in x.shape if function is np.squeeze and not args and not kwargs else ():
+            refuse_zero(length - 1, f"{length} is 1, so squeeze would drop it too; name the axes to squeeze")
         return reshaped(x, shape).viewing(x)
 
 
@@ -62,7 +64,7 @@ for _permuting in (np.matrix_transpose, np.moveaxis, np.swapaxes, np.transpose):
 def converted(a: Any, dtype: Any = None, *, copy: bool | None = True, order: Any = None) -> Tensor:
     """A trace cannot see the order of elements in memory, so any `order` will do."""
     x = lift(a, None if dtype is None else np.dtype(dtype))
-    return Tensor(x.value) if copy else x
+    return Tensor(x.value) if copy or x.is_weak else x
 
 
 @traces(np.full)
@@ -97,14 +99,28 @@ def clip(a: Any, a_min: Any = None, a_max: Any = None, **bounds: Any) -> Any:
     low, high = bounds.pop("min", a_min), bounds.pop("max", a_max)
     if bounds:
         raise unsupported(f"numpy.clip with `{min(bounds)}`")
+    if (dtype := type_of(a)).kind in "iu":  # a Python int may lie beyond the type's limit, and then bounds nothing
+        limits = np.iinfo(dtype)
+        low, high = _within(low, np.maximum, limits.min), _within(high, np.minimum, limits.max)
     raised = converted(a) if low is None else np.maximum(a, low)
     return raised if high is None else np.minimum(raised, high)
+
+
+def _within(bound: Any, tighter: np.ufunc, limit: int) -> Any:
+    if type(bound) is int:
+        return max(bound, limit) if tighter is np.maximum else min(bound, limit)
+    bound = lift(bound) if isinstance(bound, Polynomial) else bound
+    if is_number(bound) and bound.__class__ is int:
+        return Tensor(tighter(bound, min(limit, np.iinfo(np.int64).max)).value, is_weak=True)
+    return bound
 
 
 @traces(np.round, np.around)
 def round_(a: Any, decimals: int = 0) -> Any:
     if a.dtype.kind in "iu" and decimals >= 0:
         return converted(a)
+    if decimals < 0:
+        return lift(np.rint(a / 10.0**-decimals) * 10.0**-decimals, a.dtype)
     return lift(np.rint(a * 10.0**decimals) / 10.0**decimals, a.dtype) if decimals else np.rint(a)
 
 
@@ -180,7 +196,28 @@ def dot(a: Any, b: Any) -> Any:
 
 @traces(np.einsum)
 def einsum(subscripts: str, *operands: Any, optimize: Any = False) -> Tensor:
-    return computed("Einsum", *_alike(operands), equation=subscripts.replace(" ", ""))
+    tensors, equation = _alike(operands), subscripts.replace(" ", "")
+    is_view = len(tensors) == 1 and np.einsum(equation, np.zeros((1,) * tensors[0].ndim)).base is not None
+    if tensors[0].dtype.kind in "iu":
+        equation, tensors = _summing_by_products(equation, tensors)
+    result = computed("Einsum", *tensors, equation=equation)
+    return result.viewing(tensors[0]) if is_view and result.shape else result
+
+
+def _summing_by_products(equation: str, tensors: list[Tensor]) -> tuple[str, list[Tensor]]:
+    """Adds a vector of ones for each label that is summed along one operand alone, which onnxruntime would round."""
+    given, arrow, output = equation.partition("->")
+    if not arrow:
+        output = "..." * ("..." in given) + "".join(sorted(it for it in given if it.isalpha() and given.count(it) == 1))
+    lengths: dict[str, list[Any]] = {}
+    for term, tensor in zip(given.split(","), tensors, strict=True):
+        head, _, tail = term.partition("...")
+        labelled = [*zip(head, tensor.shape, strict=False), *zip(tail[::-1], tensor.shape[::-1], strict=False)]
+        for label, length in dict(labelled).items():
+            lengths.setdefault(label, []).extend([length] * (length != 1))
+    alone = {label: found for label, found in lengths.items() if label not in output and len(found) == 1}
+    ones = [full(shape, 1, tensors[0].dtype) for shape in alone.values()]
+    return f"{','.join([given, *alone])}->{output}", [*tensors, *ones]
 
 
 @traces(np.result_type)

@@ -20,21 +20,20 @@ from specc.trace.tensor import Tensor, apply, is_number, lift, type_of
 def call_ufunc(ufunc: np.ufunc, *operands: Any, out: tuple[Any, ...] = (), **options: Any) -> Any:
     if ufunc.__name__ not in _UFUNCS or options:
         raise unsupported(ufunc.__name__ + "".join(f" with `{option}`" for option in options))
+    first = operands[0]
     operands = tuple(lift(each) if isinstance(each, Polynomial) else each for each in operands)
     if ufunc.__name__ in (*_COMPARISONS, "not_equal"):
         operands = _comparable(*operands), _comparable(*reversed(operands))
-    is_weak = all(map(is_number, operands))
-    given = [each.__class__ if is_number(each) and not is_weak else type_of(each) for each in operands]
+    are_numbers = all(map(is_number, operands))
+    is_weak = [is_number(each) and each.__class__ is not bool and not are_numbers for each in operands]
+    given = [each.__class__ if weak else type_of(each) for each, weak in zip(operands, is_weak, strict=True)]
     dtypes = ufunc.resolve_dtypes((*given, *[None] * ufunc.nout))
-    tensors = [lift(operand, dtype) for operand, dtype in zip(operands, dtypes, strict=False)]
+    tensors = [Tensor(lift(operand, dtype).value) for operand, dtype in zip(operands, dtypes, strict=False)]
     if ufunc.signature is None:
         broadcast_shapes(*(tensor.shape for tensor in tensors))
     found = _UFUNCS[ufunc.__name__](*tensors)
-    results = [Tensor(each.value, is_weak and each.dtype != bool) for each in (found if ufunc.nout > 1 else [found])]
-    # A result with no dimensions is a scalar to NumPy, and `+=` on a scalar makes a new one.
-    first = operands[0]
-    is_scalar = isinstance(first, Tensor) and not first.shape and not first.window
-    if out and not (is_scalar and out[0] is first):
+    results = [Tensor(each.value) for each in (found if ufunc.nout > 1 else [found])]
+    if out and not (isinstance(out[0], Tensor) and out[0].is_scalar and out[0] is first):
         results = [_stored(result, target) for result, target in zip(results, out, strict=True)]
     return tuple(results) if ufunc.nout > 1 else results[0]
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, Unpack
 
@@ -11,6 +11,7 @@ import numpy as np
 from specc.api.gather import gather_specs
 from specc.api.searching import SearchOptions, check_search_options, search_for
 from specc.collector import collector_paused
+from specc.cost.hardware import Hardware
 from specc.cost.profiles import hardware_named
 from specc.errors import Faults, UsageError, warning_once
 from specc.files import PathLike
@@ -63,22 +64,25 @@ class PlanOptions(SearchOptions, total=False):
 def make_plan(model: ModelLike | Source, **options: Unpack[PlanOptions]) -> Plan:
     _check_options(options)
     with dumping(options.get("dump_passes")):
-        return _plan(open_model(model), options)
+        source, soc = open_model(model), options.get("soc")
+        return plan_on(source, options, hardware_named(options.get("hardware"), soc), partial(_collectives, soc))
 
 
-def _plan(source: Source, options: PlanOptions) -> Plan:
+def plan_on(
+    source: Source, options: PlanOptions, hardware: Hardware, collectives: Callable[[int], frozenset[str]]
+) -> Plan:
+    """Plans for a given target in place of the options' own. `collectives` are those it offers to so many devices."""
     refuse_untraced(source)
     spec = merge([*gather_specs(source, options.get("spec")), _flag_spec(source, options)])
     graph = graph_for(source, spec, bool(options.get("expert_parallel")))
     mesh, rules = mesh_of(spec), rules_of(graph, in_float32=bool(spec.reduce_in))
-    blocks, hardware = Blocks(rules), hardware_named(options.get("hardware"), options.get("soc"))
+    blocks = Blocks(rules)
 
     presets = Presets(*(bool(options.get(flag)) for flag in ("dp", "tp", "pp", *_WITH_TP)))
     user = match(spec, graph, mesh, linear_in(rules), Faults()) if presets != Presets() else None  # reported below
     if user:
         spec = merge([preset_spec(graph, rules, mesh, presets, user, blocks, StageLoad(hardware)), spec])
 
-    collectives = partial(_collectives, options.get("soc"))
     if options.get("auto"):
         plan = search_for(graph, rules, spec, hardware, collectives, options)
         if options.get("dump_passes"):  # the search planned others after the winner

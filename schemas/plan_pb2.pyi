@@ -131,7 +131,7 @@ class PlanShape(_message.Message):
     def __init__(self, sizes: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class PlanRule(_message.Message):
-    __slots__ = ("loops", "operands", "results", "exchanges", "matrix", "reduction", "features", "strategy_on_result", "is_fallback", "fixed_layout", "in_float32")
+    __slots__ = ("loops", "operands", "results", "exchanges", "matrix", "reduction", "features", "strategy_on_result", "is_fallback", "fixed_layout", "in_float32", "in_float64")
     class Window(_message.Message):
         __slots__ = ("extent", "stride", "before")
         EXTENT_FIELD_NUMBER: _ClassVar[int]
@@ -190,6 +190,7 @@ class PlanRule(_message.Message):
     IS_FALLBACK_FIELD_NUMBER: _ClassVar[int]
     FIXED_LAYOUT_FIELD_NUMBER: _ClassVar[int]
     IN_FLOAT32_FIELD_NUMBER: _ClassVar[int]
+    IN_FLOAT64_FIELD_NUMBER: _ClassVar[int]
     loops: _containers.RepeatedCompositeFieldContainer[PlanRule.Loop]
     operands: _containers.RepeatedCompositeFieldContainer[PlanRule.Tensor]
     results: _containers.RepeatedCompositeFieldContainer[PlanRule.Tensor]
@@ -201,7 +202,8 @@ class PlanRule(_message.Message):
     is_fallback: bool
     fixed_layout: int
     in_float32: bool
-    def __init__(self, loops: _Optional[_Iterable[_Union[PlanRule.Loop, _Mapping]]] = ..., operands: _Optional[_Iterable[_Union[PlanRule.Tensor, _Mapping]]] = ..., results: _Optional[_Iterable[_Union[PlanRule.Tensor, _Mapping]]] = ..., exchanges: _Optional[_Iterable[_Union[PlanRule.Exchange, _Mapping]]] = ..., matrix: _Optional[_Iterable[int]] = ..., reduction: _Optional[str] = ..., features: _Optional[_Iterable[int]] = ..., strategy_on_result: _Optional[bool] = ..., is_fallback: _Optional[bool] = ..., fixed_layout: _Optional[int] = ..., in_float32: _Optional[bool] = ...) -> None: ...
+    in_float64: bool
+    def __init__(self, loops: _Optional[_Iterable[_Union[PlanRule.Loop, _Mapping]]] = ..., operands: _Optional[_Iterable[_Union[PlanRule.Tensor, _Mapping]]] = ..., results: _Optional[_Iterable[_Union[PlanRule.Tensor, _Mapping]]] = ..., exchanges: _Optional[_Iterable[_Union[PlanRule.Exchange, _Mapping]]] = ..., matrix: _Optional[_Iterable[int]] = ..., reduction: _Optional[str] = ..., features: _Optional[_Iterable[int]] = ..., strategy_on_result: _Optional[bool] = ..., is_fallback: _Optional[bool] = ..., fixed_layout: _Optional[int] = ..., in_float32: _Optional[bool] = ..., in_float64: _Optional[bool] = ...) -> None: ...
 
 class PlanForm(_message.Message):
     __slots__ = ("op", "domain", "opset", "rule", "layout", "layouts", "carried", "captured")

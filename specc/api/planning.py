@@ -35,6 +35,7 @@ from specc.spec.match.annotations import annotated_in_detail, match
 from specc.spec.match.layouts import mesh_of
 from specc.spec.merge import merge
 from specc.spec.text.read import SpecLike
+from specc.spec.validate import REDUCE_IN
 from specc.strategy.presets import Presets, preset_spec
 
 _WITH_TP = ("sequence_parallel", "expert_parallel")
@@ -75,7 +76,7 @@ def plan_on(
     refuse_untraced(source)
     spec = merge([*gather_specs(source, options.get("spec")), _flag_spec(source, options)])
     graph = graph_for(source, spec, bool(options.get("expert_parallel")))
-    mesh, rules = mesh_of(spec), rules_of(graph, in_float32=bool(spec.reduce_in))
+    mesh, rules = mesh_of(spec), rules_of(graph, spec.reduce_in)
     blocks = Blocks(rules)
 
     presets = Presets(*(bool(options.get(flag)) for flag in ("dp", "tp", "pp", *_WITH_TP)))
@@ -120,8 +121,8 @@ def _check_options(options: PlanOptions) -> None:
             raise UsageError(f"{name} must be a whole number from {least} up, not {count!r}")
     for flag in () if options.get("tp") else filter(options.get, _WITH_TP):
         raise UsageError(f"--{flag.replace('_', '-')} splits over the ranks of --tp, which is not given")
-    if (wide := options.get("reduce_in")) not in (None, "float32"):
-        raise UsageError(f"partial sums can be kept in float32, not in {wide!r}")
+    if (wide := options.get("reduce_in")) not in (None, *REDUCE_IN):
+        raise UsageError(f"partial sums can be kept in float32 or float16, not in {wide!r}")
 
 
 def _flag_spec(source: Source, options: PlanOptions) -> Spec:

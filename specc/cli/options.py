@@ -86,7 +86,11 @@ def add_plan(parser: argparse.ArgumentParser) -> None:
     plan.add_argument("--expert-parallel", action="store_true", help="with --tp, give each rank whole experts")
     plan.add_argument("--devices", type=positive, metavar="N", help="the number of devices")
     add_bindings(plan)
-    plan.add_argument("--reduce-in", choices=("float32",), help="the type of 16-bit products' partial sums")
+    plan.add_argument(
+        "--reduce-in",
+        choices=("float32", "float16"),
+        help="the type of 16-bit products' partial sums",
+    )
     plan.add_argument("--soc", metavar="NAME", help="use only this Ascend chip's collectives")
     add_hardware(plan)
     plan.add_argument("--dump-passes", metavar="DIR", help="write the graph after each pass, as text")

@@ -9,7 +9,7 @@ from specc.ir.graph import Node, Value
 from specc.ir.schema import MIXTURES
 from specc.layout.layout import Layout
 from specc.layout.size import Shape, evaluate, product
-from specc.rules.rule import Kind, Rule
+from specc.rules.rule import Kind, Rule, widened
 
 
 def _ops(names: str) -> frozenset[str]:
@@ -44,8 +44,9 @@ class WorkCounter:
             count = self._elements[key] = evaluate(product(layout.local_shape(shape, rank)), self.lengths)
         return count
 
-    def bytes(self, value: Value, layout: Layout, rank: int = 0) -> float:
-        return self.elements(layout, value.dims, rank) * bits_of(value.dtype) / 8 if value.dtype else 0
+    def bytes(self, value: Value, layout: Layout, rank: int = 0, dtype: int = 0) -> float:
+        """Returns the size of what `rank` holds, in `dtype` if that is given."""
+        return self.elements(layout, value.dims, rank) * bits_of(dtype or value.dtype) / 8 if value.dtype else 0
 
     def work(self, node: Node, rule: Rule, assignment: Layout, rank: int = 0) -> Work:
         """Views are free, and so is what follows from the weights alone: a runtime works that out once."""
@@ -62,7 +63,9 @@ class WorkCounter:
             read = [min(size, written) for size in read]
         share = self.elements(assignment, rule.sizes, rank) / max(self._count(rule.sizes), 1)
         flops = self.matrix_flops(node, rule) * share
-        is_narrow = bool(flops) and bits_of(node.operands[0].dtype) <= 16
+        is_widened = rule.in_float32 and rule.is_shared(assignment)
+        first = node.operands[0].dtype if flops else 0
+        is_narrow = bool(flops) and bits_of(widened(first) if is_widened else first) <= 16
         functions = self._count(node.results[0].dims) * share if node.op in _FUNCTIONS else 0
         return Work(1, flops * (not is_narrow), flops * is_narrow, functions, sum(read) + written)
 

@@ -10,7 +10,7 @@ from specc.ir.schema import BROADCASTING
 from specc.layout.size import Size, UndecidableError, evaluate
 
 # Operators whose results hold elements of their first operand, and those that hold elements of any.
-_MOVING = frozenset(
+MOVING = frozenset(
     """Cast CastLike Clip Expand Flatten Gather GatherElements GatherND Identity Pad Reshape Slice Split Squeeze Tile
     Transpose Unsqueeze""".split()  # noqa: SIM905
 )
@@ -90,7 +90,7 @@ def _ends(value: Value) -> Iterator[tuple[Use, int]]:
             if node.op == "Sub" and not use.operand and current.dtype not in FLOATS and (taken := _other_constant(use)):
                 added = -taken
             is_test = node.op == "Cast" and node.attrs.get("to") == TensorProto.BOOL
-            moves = node.op in _MERGING or (node.op in _MOVING and use.operand == 0 and not is_test)
+            moves = node.op in _MERGING or (node.op in MOVING and use.operand == 0 and not is_test)
             if not moves and added is None:
                 yield use, offset
                 continue

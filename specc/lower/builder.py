@@ -14,7 +14,8 @@ import onnx
 from onnx import numpy_helper
 
 from specc.ir.builder import Builder
-from specc.ir.constant import Array
+from specc.ir.constant import Array, numpy_type
+from specc.ir.graph import FLOATS
 from specc.ir.schema import SPECC
 from specc.layout.layout import Layout
 from specc.layout.mesh import Axes, group
@@ -100,6 +101,17 @@ class RankBuilder(Builder):
             self.add_stamp(lambda rank: attribute.CopyFrom(onnx.helper.make_attribute(name, value.of(rank))))
         else:
             super().set_attribute(node, name, value)
+
+    def resolved(self, tensor: str, source: int, target: int) -> str:
+        """Casts a finished reduction from the type that it was partial in. An integer saturates, as in onnxruntime."""
+        narrow = self.cast(tensor, source, target)
+        if source == target or target in FLOATS:
+            return narrow
+        limits = np.iinfo(numpy_type(target))
+        for inside, limit in (("Less", limits.max), ("Greater", limits.min)):
+            fits = self.op(inside, tensor, self.constant(limit, source))
+            narrow = self.op("Where", fits, narrow, self.constant(limit, target))
+        return narrow
 
     def node_name(self, name: str) -> str:
         """`name` the first time, so that tools can point back at the source node. Two alike would be invalid."""

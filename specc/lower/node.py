@@ -22,8 +22,8 @@ from specc.lower.steps import emit_step
 from specc.lower.transfer import emit_transfer
 from specc.plan.reshard.steps import ReshardStep
 from specc.plan.schedule.actions import Compute, ShardedValue, exchange_step, halo
-from specc.rules.local import widened, zero_unless
-from specc.rules.rule import Rule
+from specc.rules.local import zero_unless
+from specc.rules.rule import Rule, widened
 
 
 class Tensors(Protocol):
@@ -82,8 +82,10 @@ class LocalNode:
     def _count_once(self, operands: Iterable[int], axes: Axes) -> None:
         """Makes them zero on all but the first rank of a sum over `axes`."""
         for index in filter(self.node.has_input, operands):
-            is_first = self.emit.per_rank_constant(lambda rank: np.array(position(axes, rank) == 0))
-            self._inputs[index] = zero_unless(self.emit, is_first, self.input(index), self.dtype(index))
+            self._inputs[index] = zero_unless(self.emit, self._leads(axes), self.input(index), self.dtype(index))
+
+    def _leads(self, axes: Axes) -> str:
+        return self.emit.per_rank_constant(lambda rank: np.array(position(axes, rank) == 0))
 
     def _working_type(self, value: Value) -> int:
         return widened(value.dtype) if self._is_wide else value.dtype
@@ -109,7 +111,7 @@ class LocalNode:
         value, layout, _ = held
         if self.emit.is_empty(layout, value.dims):
             return None
-        dtype = self._working_type(value)
+        dtype = self.tensors.dtype(held)
         return self.emit.filled(
             _identity(layout.reduction, numpy_type(dtype)), dtype, self.emit.local_shape(layout, value.dims)
         )
@@ -119,6 +121,10 @@ class LocalNode:
             held = self.action.operands[index]
             self._take(index, held and self.tensors.read(held))
         return self._inputs[index]
+
+    def unwidened(self, index: int = 0) -> str:
+        held = self.action.operands[index]
+        return (held and self.tensors.read(held)) or ""
 
     def row(self, index: int, row: int) -> str:
         held = self.action.operands[index]
@@ -164,6 +170,9 @@ class LocalNode:
     def share(self, *loops: str) -> Fraction:
         cuts = [cut for loop in loops for cut in self.assignment.dims[self.rule.index(loop)]]
         return math.prod((Fraction(len(cut.held(self.emit.rank)), cut.size) for cut in cuts), start=Fraction(1))
+
+    def is_first(self, *loops: str) -> str:
+        return self._leads(self.rule.axes(self.assignment, [self.rule.index(loop) for loop in loops]))
 
     def offset(self, loop: str) -> str:
         cuts, size = self.assignment.dims[self.rule.index(loop)], self.rule.loops[self.rule.index(loop)].size

@@ -225,7 +225,7 @@ class _Kind:
                 self.emit.types[tensor] = self.dtype(action.source), self.shape(action.source)
             for step in action.route:
                 tensor = emit_step(self.emit, tensor, step, value.dims, action.dtype(step.source))
-                tensor = tensor and self.emit.cast(tensor, action.dtype(step.source), action.dtype(step.target))
+                tensor = tensor and self.emit.resolved(tensor, action.dtype(step.source), action.dtype(step.target))
             self.bind(action.target, tensor, since)
 
     def reduce_together(self, bucket: Sequence[Reshard]) -> None:
@@ -239,7 +239,7 @@ class _Kind:
             self.emit.scope, since = f"{first.source.value.name}/bucket", len(self.emit.proto.node)
             reduced = emit_bucket(self.emit, list(held.values()), first.route[0], first.partial_dtype)
             casts = (
-                self.emit.cast(tensor, first.partial_dtype, first.dtype(first.target.layout)) for tensor in reduced
+                self.emit.resolved(tensor, first.partial_dtype, first.dtype(first.target.layout)) for tensor in reduced
             )
             tensors = dict(zip(held, casts, strict=True))
             for each in bucket:

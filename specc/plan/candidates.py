@@ -116,7 +116,8 @@ def _candidate(node: Node, shardings: Shardings, cost_model: CostModel, is_chose
     operands = tuple(shardings.needed(node, index) if value else None for index, value in enumerate(node.reads))
     results = tuple(shardings.made(value) if value else None for value in node.writes)
     transfers = cost_model.exchanges(node, rule, assignment) + sum(
-        itertools.starmap(cost_model.reshard, shardings.changes(node))
+        cost_model.reshard(value, source, target, shardings.partial_dtype(value))
+        for value, source, target in shardings.changes(node)
     )
     weights = sum(
         cost_model.counter.bytes(value, shardings.pinned(value) or layout)

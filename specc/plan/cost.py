@@ -75,10 +75,9 @@ class CostModel:
             step.op, count_of(step.axes), 0, self.hardware.link(step.axes, self.devices)
         )
 
-    def reshard(self, value: Value, source: Layout, target: Layout) -> float:
-        return sum(
-            self.step(step, value.dims, value.dtype) for step in self.resharder.route(value.dims, source, target)
-        )
+    def reshard(self, value: Value, source: Layout, target: Layout, partial_dtype: int) -> float:
+        route = self.resharder.route(value.dims, source, target)
+        return sum(self.step(step, value.dims, partial_dtype if step.source.partial else value.dtype) for step in route)
 
     def stage_send(self, value: Value, layout: Layout, stages: Axis) -> float:
         link = self.hardware.link([stages], self.devices)
@@ -232,7 +231,7 @@ class PlanCost:
             last.update((held, position) for held in read + made)
         last.update((held, len(self.plan.actions)) for held in self.plan.outputs)
         return [
-            Lifetime(held, first.get(held, 0), position, self.cost_model.counter.bytes(held.value, held.layout))
+            Lifetime(held, first.get(held, 0), position, self.piece_bytes(held.value, held.layout))
             for held, position in last.items()
             if (held in first or not held.value.is_fixed) and held not in self._state
         ]
@@ -243,10 +242,15 @@ class PlanCost:
         for held, first, last, longest in self.lifetimes:
             if held.stage == stage:
                 is_uneven = held.layout in self._uneven
-                size = self.cost_model.counter.bytes(held.value, held.layout, rank) if is_uneven else longest
+                size = self.piece_bytes(held.value, held.layout, rank) if is_uneven else longest
                 changes[first] += size
                 changes[last + 1] -= size
         return changes.cumsum()
+
+    def piece_bytes(self, value: Value, layout: Layout, rank: int = 0) -> float:
+        """Returns what the rank holds of a value, which may be in a wider type while it is partial."""
+        dtype = self.plan.shardings.partial_dtype(value) if layout.partial else value.dtype
+        return self.cost_model.counter.bytes(value, layout, rank, dtype)
 
     @cached_property
     def _uneven(self) -> set[Layout]:

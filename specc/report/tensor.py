@@ -43,7 +43,7 @@ def tensor_data(price: PlanCost, value: Value) -> Json:
             {
                 "layout": layout.text(value.dims, plan.mesh),
                 "stage": stage,
-                "bytes": round(price.cost_model.counter.bytes(value, layout)),
+                "bytes": round(price.piece_bytes(value, layout)),
                 "read_by": names,
             }
             for (_, layout, stage), names in _readers(plan, value).items()

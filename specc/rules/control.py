@@ -10,6 +10,7 @@ from specc.ir.graph import HALVES, Node, Value
 from specc.layout.layout import Layout, Placed
 from specc.layout.size import Size, UndecidableError, is_integral, quotient, symbols
 from specc.rules.equation import is_movable
+from specc.rules.finite import scales_safely
 from specc.rules.local import Local
 from specc.rules.registry import rule_for, rule_of, slots
 from specc.rules.rule import Indexing, Kind, Loop, Rule
@@ -116,8 +117,10 @@ class _Bodies:
             taken = tuple(index for index, value in enumerate(node.reads) if value in partial)
             if taken and (node in path.nodes or taken not in (*rule.linear, *[(0,)] * rule.moves)):
                 return False
+            if taken and not rule.moves and not scales_safely(node, taken):
+                return False
             if taken or node in reducing:
-                if node.results[0].dtype in HALVES and not rule.moves:
+                if (node.results[0].dtype in HALVES and not rule.moves) or rule.in_float64:
                     return False
                 partial.update(node.results)
         is_loop = self.node.op == "Loop"  # its first result is the condition

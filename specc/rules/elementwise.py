@@ -6,10 +6,10 @@ from specc.ir.constant import bits_of
 from specc.ir.graph import FLOATS, Node
 from specc.ir.schema import BROADCASTING, CONTRIB, UNARY
 from specc.rules.equation import leading
-from specc.rules.local import Local, widened
+from specc.rules.local import Local
 from specc.rules.notation import loops
 from specc.rules.registry import rule_for
-from specc.rules.rule import Rule
+from specc.rules.rule import Rule, widened
 
 
 @rule_for(" ".join(sorted(UNARY - {"Cast"})))

@@ -27,10 +27,15 @@ def experts(node: Node) -> Rule:
         return first + " _" * (value.rank - 1) if first != "_" or index == 0 else "-"
 
     def localise(local: Local) -> str:
-        total, shared = local.input(), [local.input(index) for index in range(1, first_stack)]
+        emit, body, dtype = local.emit, local.node.attrs["body"], node.output().dtype
+        total, (zeros, *shared) = local.input(), map(local.unwidened, range(first_stack))
         for row in range(evaluate(local.size("e"))):
             weights = (local.row(index, row) for index in range(first_stack, len(node.inputs)))
-            total = _inlined(local.emit, local.node.attrs["body"], [total, *shared, *weights])
+            if local.dtype() == dtype:
+                total = _inlined(emit, body, [total, *shared, *weights])
+            else:  # each expert works in its own type, and only their sum is wider
+                work = _inlined(emit, body, [zeros, *shared, *weights])
+                total = emit.op("Add", total, emit.cast(work, dtype, local.dtype()))
         return total
 
     operands = list(itertools.starmap(words, enumerate(node.operands)))
@@ -67,12 +72,13 @@ def fused_experts(node: Node) -> Rule:
     words = [routed if index in (1, ROUTER_WEIGHTS) else word for index, word in enumerate(stacks)]
 
     def localise(local: Local) -> str | Sequence[str]:
-        emit = local.emit
-        operands = [local.input(index) for index in range(len(local.node.inputs))]
+        emit, indices = local.emit, range(len(local.node.inputs))
+        if local.is_split("e") and not local.is_split("f"):  # whole experts work in their own type
+            return _own_experts(local, list(map(local.unwidened, indices)), node.input().dtype)
+        operands = list(map(local.input, indices))
         if local.is_split("f") and local.node.has_input(bias):
-            is_first = emit.op("Equal", local.block("f"), emit.sizes([0]))
-            operands[bias] = zero_unless(emit, is_first, operands[bias], local.dtype(bias))
-        return _own_experts(local, operands) if local.is_split("e") else local.again(*operands)
+            operands[bias] = zero_unless(emit, local.is_first("f"), operands[bias], local.dtype(bias))
+        return _own_experts(local, operands, local.dtype()) if local.is_split("e") else local.again(*operands)
 
     return loops(
         node,
@@ -126,8 +132,8 @@ def _has_plain_routing(node: Node) -> bool:
     return bool(is_agreed) and not node.parameter("use_sparse_mixer") and node.graph.opsets[""] >= 11
 
 
-def _own_experts(local: Local, operands: Sequence[str]) -> str:
-    """Runs the operator on one row for each token that is routed to one of this rank's experts."""
+def _own_experts(local: Local, operands: Sequence[str], dtype: int) -> str:
+    """Runs the operator, in `dtype`, on one row for each token that is routed to one of this rank's experts."""
     emit, (*tokens, width) = local.emit, local.operand_shape()
     weights = operands[ROUTER_WEIGHTS] if local.node.has_input(ROUTER_WEIGHTS) else ""
     chosen, shares = route(emit, local.node, operands[1], weights, local.dtype())
@@ -136,9 +142,10 @@ def _own_experts(local: Local, operands: Sequence[str]) -> str:
     rows = emit.reshape(operands[0], [product(tokens), width], local.operand_shape())
     rows = emit.op("Gather", rows, emit.op("Gather", places, emit.scalar(0), axis=1))
     numbers = emit.op("Unsqueeze", emit.op("GatherND", own, places), axes=[1])
-    scores = emit.op("Cast", emit.op("Equal", numbers, emit.sizes(range(evaluate(count)))), to=local.dtype(1))
+    scores = emit.op("Cast", emit.op("Equal", numbers, emit.sizes(range(evaluate(count)))), to=dtype)
     stacks = ("" if index == ROUTER_WEIGHTS else operands[index] for index in range(2, len(operands)))
     (results,) = local.again(rows, scores, *stacks, k=1, normalize_routing_weights=1)
+    results = emit.cast(results, dtype, local.dtype())
     results = emit.op("Mul", results, emit.op("Unsqueeze", emit.op("GatherND", shares, places), axes=[1]))
     slots = emit.filled(0, local.dtype(), [product(tokens), local.node.parameter("k", 1), width])
     total = emit.op("ReduceSum", emit.op("ScatterND", slots, places, results), axes=[1], keepdims=0)

@@ -51,7 +51,7 @@ def look_up(local: Local, table: int = 0, indices: int = 1, axis: int = 0) -> st
     trailing = 0 if node.op == "GatherElements" else data.rank - axis - 1
     is_mine = _with_trailing(emit, is_mine, node.input(indices).rank, trailing)
     found = emit.op("Gather", local.input(table), safe) if table else local.again(local.input(), safe)[0]
-    return zero_unless(emit, is_mine, found, node.output().dtype)
+    return zero_unless(emit, is_mine, found, local.result_dtype())
 
 
 def _lookup(node: Node, equation: str, matrix: Sequence[str] | None = None) -> Rule:

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from onnx import TensorProto
 
 from specc.ir.builder import Builder
-from specc.ir.graph import HALVES, Node
+from specc.ir.graph import Node
 from specc.layout.layout import Layout
 from specc.layout.size import Shape, Size
 from specc.rules.rule import Rule
@@ -30,8 +30,11 @@ class Local(Protocol):
     def input(self, index: int = 0) -> str:
         """This rank's part of an operand."""
 
+    def unwidened(self, index: int = 0) -> str:
+        """This rank's part of an operand in its own type, even where the node works in float32."""
+
     def row(self, index: int, row: int) -> str:
-        """One row of that. A weight's is a tensor of its own, so that nothing is copied."""
+        """One row of what `unwidened` gives. A weight's is a tensor of its own, so that nothing is copied."""
 
     def dtype(self, index: int = 0) -> int:
         """The type that `input` gives an operand in."""
@@ -54,6 +57,9 @@ class Local(Protocol):
     def share(self, *loops: str) -> Fraction:
         """The part of the loops' iterations that this rank has."""
 
+    def is_first(self, *loops: str) -> str:
+        """Whether this rank's piece has the first iteration of each of the loops, as a boolean scalar."""
+
     def offset(self, loop: str) -> str:
         """Where this rank's block of a loop starts, as an int64 scalar."""
 
@@ -71,11 +77,6 @@ class Local(Protocol):
 
     def again(self, *inputs: str, **parameters: Any) -> Sequence[str]:
         """Emits the node with its first operands and the named attributes or operands replaced. `None` removes."""
-
-
-def widened(dtype: int) -> int:
-    """The type to add up in: a sum of 16-bit floats can overflow where the result would not."""
-    return TensorProto.FLOAT if dtype in HALVES else dtype
 
 
 def zero_unless(emit: Builder, condition: str, tensor: str, dtype: int) -> str:

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from specc.ir.graph import Node
 from specc.rules.equation import leading
-from specc.rules.local import Local, widened
+from specc.rules.local import Local
 from specc.rules.notation import loops
 from specc.rules.registry import rule_for
-from specc.rules.rule import Rule
+from specc.rules.rule import Rule, widened
 
 
 @rule_for("NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss")

@@ -3,9 +3,9 @@
 import re
 from collections import Counter
 
-from specc.ir.graph import Node
+from specc.ir.graph import FLOATS, Node
 from specc.ir.schema import CONTRIB
-from specc.rules.equation import leading
+from specc.rules.equation import Equation, leading
 from specc.rules.notation import loops
 from specc.rules.registry import rule_for
 from specc.rules.rule import Rule
@@ -105,13 +105,19 @@ def einsum(node: Node) -> Rule:
     summed = [word for word in counts if word not in result and word != "..."]
     weights = [words for words, value in zip(operands, node.operands, strict=True) if value.is_weight]
     made = [word for words in weights for word in words if word in result and counts[word] == 1]
+    equation = f"{', '.join(map(' '.join, operands))} -> {' '.join(result)}"
+    diagonal = [word for words in operands for word in words if words.count(word) > 1]
+    # A product of integers wraps, in any order alike. A sum along one operand alone rounds and saturates instead.
+    terms = [term.loops for term in Equation(equation, node, {}, broadcast=True).operands if term]
+    alone = [word for word in summed if sum(word in term for term in terms) == 1]
+    saturating = [] if node.input().dtype in FLOATS else alone
     return loops(
         node,
-        f"{', '.join(map(' '.join, operands))} -> {' '.join(result)}",
+        equation,
         broadcast=True,
         reduced=summed,
-        whole=[word for words in operands for word in words if words.count(word) > 1],  # a diagonal
+        whole=diagonal + saturating,
         reduction="sum",
-        linear=tuple((index,) for index in range(len(operands))),
+        linear=() if saturating else tuple((index,) for index in range(len(operands))),
         features=(summed[0], made[0]) if summed and made else None,
     )

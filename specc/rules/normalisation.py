@@ -6,11 +6,11 @@ from specc.ir.graph import Node
 from specc.ir.schema import CONTRIB
 from specc.layout.size import UndecidableError
 from specc.rules.equation import leading
-from specc.rules.local import Local, widened
+from specc.rules.local import Local
 from specc.rules.notation import dims, loops
 from specc.rules.reduction import scaled_by_share
 from specc.rules.registry import rule_for
-from specc.rules.rule import Rule
+from specc.rules.rule import Rule, widened
 
 
 def _row(node: Node, axes: Sequence[int]) -> tuple[list[str], str]:

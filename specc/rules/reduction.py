@@ -1,23 +1,17 @@
 """Reductions. Over a split axis they leave a partial result, or exchange one statistic and finish."""
 
 from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+from onnx import TensorProto
 
 from specc.ir.graph import FLOATS, Node
 from specc.rules.equation import leading
-from specc.rules.local import Local, widened
+from specc.rules.local import Local
 from specc.rules.notation import dims, loops
 from specc.rules.registry import rule_for
-from specc.rules.rule import Rule
-
-_PENDING = {
-    "GlobalMaxPool": "max",
-    "ReduceL1": "sum",
-    "ReduceMax": "max",
-    "ReduceMin": "min",
-    "ReduceProd": "prod",
-    "ReduceSum": "sum",
-    "ReduceSumSquare": "sum",
-}
+from specc.rules.rule import Rule, widened
 
 
 def reduced_axes(node: Node) -> list[int]:
@@ -41,14 +35,39 @@ def scaled_by_share(local: Local, mean: str, loops_: Sequence[str]) -> str:
     return mean if share == 1 else local.emit.op("Mul", mean, local.emit.constant(float(share), local.dtype()))
 
 
-@rule_for(" ".join(_PENDING))
-def pending(node: Node) -> Rule:
+@rule_for("ReduceL1 ReduceProd ReduceSum ReduceSumSquare")
+def sum_or_product(node: Node) -> Rule:
+    """onnxruntime totals integers in float64 and saturates, so their reduced axes are split only by an annotation."""
     equation, reduced, names = _describe(node)
-    linear = ((0,),) if node.op == "ReduceSum" else ()
-    how = _PENDING[node.op]
-    return loops(
-        node, equation, reduced=reduced, reduction=how, linear=linear, matrix=names, in_float32=how in ("sum", "prod")
-    )
+    described = partial(loops, node, equation, reduced=reduced, matrix=names)
+    how = "prod" if node.op == "ReduceProd" else "sum"
+    if node.input().dtype in FLOATS:
+        return described(reduction=how, linear=((0,),) if node.op == "ReduceSum" else (), in_float32=True)
+
+    def localise(local: Local) -> Sequence[str]:
+        if not local.is_split(*reduced):
+            return local.again()
+        return local.again(local.emit.cast(local.input(), local.dtype(), TensorProto.DOUBLE))
+
+    return described(reduction=how, localise=localise, in_float64=True)
+
+
+@rule_for("GlobalMaxPool ReduceMax ReduceMin")
+def extreme(node: Node) -> Rule:
+    """Over a split axis, a NaN is the result if it is the first element of the whole, and is otherwise passed over."""
+    equation, reduced, names = _describe(node)
+    axes, dtype = reduced_axes(node), node.input().dtype
+    how, beats, worst = ("min", "Less", np.inf) if node.op == "ReduceMin" else ("max", "Greater", -np.inf)
+
+    def localise(local: Local) -> str | Sequence[str]:
+        if not local.is_split(*reduced) or dtype not in FLOATS:
+            return local.again()
+        emit, x, neutral = local.emit, local.input(), local.emit.constant(worst, dtype)
+        (best,) = local.again(emit.op("Where", emit.op(beats, x, neutral), x, neutral))
+        (first,) = local.again(emit.op("Slice", x, starts=[0] * len(axes), ends=[1] * len(axes), axes=axes))
+        return emit.op(how.title(), best, emit.op("Where", local.is_first(*reduced), first, neutral))
+
+    return loops(node, equation, reduced=reduced, reduction=how, matrix=names, localise=localise)
 
 
 @rule_for("GlobalAveragePool ReduceMean")

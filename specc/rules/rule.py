@@ -11,7 +11,10 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
+from onnx import TensorProto
+
 from specc.ir.collectives import Collective
+from specc.ir.graph import HALVES
 from specc.layout.cut import Cut, Cuts, block_axes, blocks, shortest_length
 from specc.layout.layout import Layout, Placed, compare
 from specc.layout.mesh import Axes
@@ -39,6 +42,11 @@ ANY_KIND, FREE_ONLY = frozenset(Kind), frozenset([Kind.FREE])
 def splittable_kinds(collectives: Container[str]) -> frozenset[Kind]:
     """Halos travel by AllToAllV."""
     return ANY_KIND if Collective.ALL_TO_ALL_V in collectives else ANY_KIND - {Kind.WINDOWED}
+
+
+def widened(dtype: int) -> int:
+    """The type to add up in: a sum of 16-bit floats can overflow where the result would not."""
+    return TensorProto.FLOAT if dtype in HALVES else dtype
 
 
 class Window(NamedTuple):
@@ -111,6 +119,7 @@ class Rule:
     localise: Localise | None = None  # emits one rank's share, where repeating the node would not do
     fixed: Layout | None = None  # the only assignment that the node can have; it is always localised
     in_float32: bool = False  # a 16-bit node's partial sums are computed and held in float32
+    in_float64: bool = False  # an integer node's partial results are held in float64, and saturate when resolved
     is_fallback: bool = False  # the operator has no rule, or none for these shapes
 
     @property
@@ -126,6 +135,16 @@ class Rule:
         """The loop over the rows of a table that the node indexes."""
         is_indexed = (it.in_blocks and it.kind in (Kind.REDUCED, Kind.SHARED) for it in self.loops)
         return next((index for index, found in enumerate(is_indexed) if found and index != self.experts), None)
+
+    @cached_property
+    def only_if_annotated(self) -> frozenset[int]:
+        """The loops that propagation and the search leave whole, since float64 rounds large integers by their order."""
+        reduced = (index for index, loop in enumerate(self.loops) if loop.kind is Kind.REDUCED)
+        return frozenset(reduced if self.in_float64 else ())
+
+    def partial_dtype(self, dtype: int) -> int:
+        """Returns the type that a result of type `dtype` has while it is partial."""
+        return TensorProto.DOUBLE if self.in_float64 else widened(dtype) if self.in_float32 else dtype
 
     def index(self, name: str) -> int:
         return next(index for index, loop in enumerate(self.loops) if loop.name == name)
@@ -200,7 +219,7 @@ class Rule:
         tensor = (self.operands + self.results)[slot]
         assert tensor
         kinds = kinds if slot < len(self.operands) else FREE_ONLY
-        return self.extended(assignment, self.lift(tensor, layout), kinds, closed)
+        return self.extended(assignment, self.lift(tensor, layout), kinds, closed | self.only_if_annotated)
 
     @lru_cache(maxsize=16384)  # noqa: B019
     def extended(

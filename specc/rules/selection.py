@@ -5,14 +5,15 @@ Blocks are gathered in order, so the second round keeps ONNX's rule for ties.
 
 from collections.abc import Sequence
 
+import numpy as np
 from onnx import TensorProto
 
-from specc.ir.graph import Node
+from specc.ir.graph import FLOATS, Node
 from specc.rules.equation import leading
-from specc.rules.local import Local, widened
+from specc.rules.local import Local
 from specc.rules.notation import dims, loops
 from specc.rules.registry import rule_for
-from specc.rules.rule import Rule
+from specc.rules.rule import Rule, widened
 
 
 @rule_for("ArgMax ArgMin")
@@ -23,7 +24,7 @@ def arg_extreme(node: Node) -> Rule:
     def localise(local: Local) -> str | Sequence[str]:
         if not local.is_split(searched):
             return local.again()
-        emit, (place,) = local.emit, local.again(keepdims=1)
+        emit, place = local.emit, _place_in_block(local, axis)
         best = local.exchange(0, emit.op("GatherElements", local.input(), place, axis=axis))
         places = local.exchange(1, emit.op("Add", place, local.offset(searched)))
         winner = emit.op("GatherElements", places, local.again(best, keepdims=1)[0], axis=axis)
@@ -38,6 +39,21 @@ def arg_extreme(node: Node) -> Rule:
         matrix=leading(rank),
         localise=localise,
     )
+
+
+def _place_in_block(local: Local, axis: int) -> str:
+    """Runs ArgMax or ArgMin on this rank's block as if the search had come through the blocks before it.
+
+    onnxruntime keeps a NaN that it starts with, and passes over any other. So a later block starts with an infinity
+    that loses to every number. Where nothing beats that, the block's first element stands for it, and loses again.
+    """
+    emit, x = local.emit, local.input()
+    if local.dtype() not in FLOATS:
+        return local.again(keepdims=1)[0]
+    worst = emit.constant(np.inf if local.node.op == "ArgMin" else -np.inf, local.dtype())
+    start = emit.op("Where", local.is_first(f"d{axis}"), emit.op("Slice", x, starts=[0], ends=[1], axes=[axis]), worst)
+    (place,) = local.again(emit.op("Concat", start, x, axis=axis), keepdims=1)
+    return emit.op("Where", emit.op("Equal", place, emit.scalar(0)), place, emit.op("Sub", place, emit.scalar(1)))
 
 
 @rule_for("TopK")

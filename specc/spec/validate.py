@@ -11,6 +11,7 @@ from specc.spec.text.item import NULLS, Item, quoted
 from specc.spec.text.notation import OPEN
 
 NODE_KEYS = ("column", "row", "experts", "strategy", "out_strategy", "inputs", "outputs", "stage")
+REDUCE_IN = ("float32", "float16")
 
 _AXIS_FORMS = ({"name"}, {"name", "major"}, {"name", "minor"}, {"stride", "size"})
 
@@ -63,8 +64,8 @@ def _setting_problems(spec: pb.Spec) -> Iterator[str]:
     for axis in spec.mesh:
         if axis.name in NULLS or axis.name == OPEN or Item(axis.name, "").is_number:
             yield f"a mesh axis cannot be called {quoted(axis.name)}, which means something else in a layout"
-    if spec.reduce_in not in ("", "float32"):
-        yield f"`reduce_in` can only be float32, not {quoted(spec.reduce_in)}"
+    if spec.reduce_in not in ("", *REDUCE_IN):
+        yield f"`reduce_in` can only be float32 or float16, not {quoted(spec.reduce_in)}"
     for fixed in spec.fix:
         if not _is_numeric(fixed.value):
             yield f"`fix` must give {quoted(fixed.name)} a number, true, false, or nested lists of them"

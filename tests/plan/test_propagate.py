@@ -75,8 +75,10 @@ PARTIAL = """g (float[4,6] x, float[4,6] z, float[4] c) => (float[{}] y) <int64[
     ("shape", "rest", "reduced"),
     [
         ("4", "y = Add(p, q)", ["y"]),
-        ("4", "n = Neg(p) m = Mul(q, c) y = Sub(n, m)", ["y"]),
-        ("1", "m = Div(p, c) y = ReduceSum(m)", ["y"]),
+        ("4", "n = Neg(p) t = Tanh(c) m = Mul(q, t) y = Sub(n, m)", ["y"]),
+        ("1", "k = Constant<value_float=3.0>() m = Div(p, k) y = ReduceSum(m)", ["y"]),
+        ("1", "m = Mul(p, c) y = ReduceSum(m)", ["p"]),
+        ("1", "m = Div(p, c) y = ReduceSum(m)", ["p"]),
         ("4", "y = Add(p, c)", ["p"]),
         ("4", "y = Mul(p, q)", ["p", "q"]),
         ("4", "y = Div(c, p)", ["p"]),

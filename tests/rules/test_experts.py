@@ -159,7 +159,7 @@ def test_equal_scores_go_to_the_expert_that_the_operator_takes():
 
 
 @pytest.mark.parametrize("expert_parallel", [False, True])
-@pytest.mark.parametrize("reduce_in", [None, "float32"])
+@pytest.mark.parametrize("reduce_in", [None, "float16"])
 @pytest.mark.parametrize("name", ["looped", "picked", "MoE"])
 def test_16_bit_experts_are_added_up_once(name, expert_parallel, reduce_in):
     source = SPELLINGS[name]()

@@ -34,7 +34,7 @@ def layouts(shape, axes):
 @pytest.mark.parametrize(("sizes", "shape"), [((2, 4), (64, 16, 8)), ((4, 2), (197, 24)), ((3, 3), (36, 900))])
 def test_no_change_of_layout_takes_less_than_its_bound(sizes, shape, collectives):
     hardware = dataclasses.replace(SLOW, devices_per_host=sizes[1])
-    changes = Changes(CostModel(hardware, Resharder(sizes[0] * sizes[1], collectives)))
+    changes = Changes(CostModel(hardware, Resharder(sizes[0] * sizes[1], collectives)), rules={})
     value, all_layouts = Value("x", TensorProto.FLOAT, shape), list(layouts(shape, row_major(sizes)))
     pairs = [(source, target) for source in all_layouts for target in all_layouts if not target.partial]
     assert [pair for pair in pairs if changes.least(value, *pair)[0] > changes.exact(value, *pair) * 1.0001] == []

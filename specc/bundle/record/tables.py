@@ -50,6 +50,7 @@ class TableWriter:
             strategy_on_result=rule.strategy_on_result,
             is_fallback=rule.is_fallback,
             in_float32=rule.in_float32,
+            in_float64=rule.in_float64,
             fixed_layout=rule.fixed and self.layouts[rule.fixed],
         )
         for loop in rule.loops:
@@ -111,6 +112,7 @@ class TableReader:
             strategy_on_result=stored.strategy_on_result,
             is_fallback=stored.is_fallback,
             in_float32=stored.in_float32,
+            in_float64=stored.in_float64,
             fixed=self.layouts[stored.fixed_layout] if stored.HasField("fixed_layout") else None,
         )
 

@@ -3,10 +3,12 @@
 from collections.abc import Iterable, Mapping, Set
 
 from specc.ir.constant import bits_of
-from specc.ir.graph import Graph, Node, Value
+from specc.ir.graph import FLOATS, Graph, Node, Value
 from specc.layout.mesh import are_independent
 from specc.layout.size import evaluate, product
 from specc.plan.propagate.shardings import Shardings
+from specc.rules.finite import scales_safely
+from specc.spec.training import read_training
 
 _Cost = tuple[float, float]  # the bytes that are reduced, and in how many collectives
 
@@ -21,9 +23,11 @@ def delay_reductions(
     shardings, outputs = shardings.copy(), set(graph.outputs)
     least: dict[Value, _Cost] = {}  # for each value that may stay partial, the cheapest way to have it resolved
     gaining: set[Node] = set()
+    is_training = graph.source.is_trained or read_training(graph.source) is not None
     for node in graph.nodes:
         if not least.keys().isdisjoint(node.inputs):
-            _carry(node, shardings, {v for v in node.operands if v in least and stages[v.owner] == stages[node]})  # type: ignore[index]
+            partial = {v for v in node.operands if v in least and stages[v.owner] == stages[node]}  # type: ignore[index]
+            _carry(node, shardings, partial, is_training)
         is_reducing = bool(shardings.rules[node].reduced_axes(shardings.assignments[node]))
         if not is_reducing and node not in shardings.carried:
             continue
@@ -44,26 +48,28 @@ def delay_reductions(
     return shardings
 
 
-def _carry(node: Node, shardings: Shardings, partial: set[Value]) -> None:
+def _carry(node: Node, shardings: Shardings, partial: set[Value], is_training: bool) -> None:
     """An addend that is not partial itself counts on one rank only."""
     rule = shardings.rules[node]
     for group in [(0,)] if rule.moves else rule.linear:
         own = [index for index in group if node.inputs[index] in partial and _can_carry(node, index, group, shardings)]
         pending = [shardings.made(node.input(index))[1:] for index in own]
-        if own:
+        if own and (rule.moves or scales_safely(node, group, is_training)):
             shardings.carry(node, tuple(at for at, its in zip(own, pending, strict=True) if its == pending[0]))
             return
 
 
 def _can_carry(node: Node, index: int, group: tuple[int, ...], shardings: Shardings) -> bool:
-    rule, assignment, made = shardings.rules[node], shardings.assignments[node], shardings.made(node.input(index))
+    value = node.input(index)
+    rule, assignment, made = shardings.rules[node], shardings.assignments[node], shardings.made(value)
     return (
         (rule.moves or made.reduction == "sum")
         and (not rule.reduced_axes(assignment) or rule.reduction == made.reduction)
+        and (value.dtype in FLOATS or shardings.partial_dtype(value) == value.dtype)  # an integer saturates first
         and are_independent(assignment.axes + made.partial)
         and made.resolved == shardings.needed(node, index)
         # With another reader the reduction would have to be done twice.
-        and all(use.node is node and use.operand in group for use in node.input(index).readers)
+        and all(use.node is node and use.operand in group for use in value.readers)
     )
 
 

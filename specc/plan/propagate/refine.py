@@ -59,4 +59,8 @@ def _candidates(
 
 def _traffic(node: Node, shardings: Shardings, resharder: Resharder) -> float:
     changes = (change for change in shardings.changes(node) if change[1] != change[2])
-    return sum(resharder.cost(value.dims, source, target) * bits_of(value.dtype) for value, source, target in changes)
+    return sum(
+        resharder.cost(value.dims, source, target)
+        * bits_of(shardings.partial_dtype(value) if source.partial else value.dtype)
+        for value, source, target in changes
+    )

@@ -7,8 +7,8 @@ from functools import reduce
 from specc.ir.graph import HALVES, Node, Value
 from specc.layout.layout import Layout
 from specc.layout.mesh import Axes
-from specc.rules import Rules
-from specc.rules.local import widened
+from specc.rules import Rules, partial_dtype
+from specc.rules.rule import widened
 from specc.spec.match.layouts import ValueConstraint
 
 _UNSCALED = ("Add", "Cast", "Concat", "Neg", "Scatter", "ScatterElements", "ScatterND", "Sub", "Sum")
@@ -66,8 +66,7 @@ class Shardings:
 
     def partial_dtype(self, value: Value) -> int:
         """The type that a value has while it is partial."""
-        is_wide = value.owner and (self.rules[value.owner].in_float32 or value.owner in self._widened)
-        return widened(value.dtype) if is_wide else value.dtype
+        return widened(value.dtype) if value.owner in self._widened else partial_dtype(self.rules, value)
 
     def pinned(self, value: Value) -> Layout | None:
         """The layout that an annotation holds a value to, with what propagation put on its open dimensions."""

@@ -12,12 +12,13 @@ from specc.layout.mesh import Axes, Axis, are_independent, count_of, without
 from specc.layout.size import Shape
 from specc.plan.cost import CostModel
 from specc.plan.schedule.actions import inner_steps
+from specc.rules import Rules, partial_dtype
 from specc.strategy.search.groups import NodeGroup
 
 
 class Changes:
-    def __init__(self, cost_model: CostModel) -> None:
-        self.cost_model = cost_model
+    def __init__(self, cost_model: CostModel, rules: Rules) -> None:
+        self.cost_model, self._rules = cost_model, rules
         self._least: dict[Hashable, tuple[float, bool]] = {}
 
     def node(self, group: NodeGroup, assignment: Layout) -> float:
@@ -29,13 +30,13 @@ class Changes:
 
     def exact(self, value: Value, source: Layout, target: Layout) -> float:
         try:
-            return self.cost_model.reshard(value, source, target)
+            return self.cost_model.reshard(value, source, target, partial_dtype(self._rules, value))
         except SpeccError:
             return math.inf
 
     def least(self, value: Value, source: Layout, target: Layout) -> tuple[float, bool]:
         """A lower bound that needs no route, and whether it is exact."""
-        key = (value.dims, value.dtype, source, target)
+        key = (value.dims, value.dtype, partial_dtype(self._rules, value), source, target)
         if (found := self._least.get(key)) is None:
             is_simple = not compare(source, target).removed
             seconds = self.exact(value, source, target) if is_simple else self._bound(value, source, target)

@@ -20,7 +20,8 @@ class Options:
 
     def _leading(self, group: NodeGroup) -> list[Layout]:
         rule = group.rule
-        factors = [factor for factor in self.groups.factors[group] if rule.loops[factor.loop].kind in self._kinds]
+        loops = {index for index, loop in enumerate(rule.loops) if loop.kind in self._kinds} - rule.only_if_annotated
+        factors = [factor for factor in self.groups.factors[group] if factor.loop in loops]
         found = assignments(rule, self.axes, factors)
         if constraint := self.groups.constraints.node_constraints.get(group.node):
             grown = (rule.extended(constraint.assignment, offer, closed=constraint.closed) for offer in found)

@@ -35,7 +35,8 @@ class Decision(NamedTuple):
 class Problem:
     def __init__(self, options: Options, usage: Usage, stage_axis: Axis, goal: Goal) -> None:
         self.options, self.usage, self.stage_axis, self.goal = options, usage, stage_axis, goal
-        self.groups, self.cost_model, self.changes = options.groups, options.cost_model, Changes(options.cost_model)
+        self.groups, self.cost_model = options.groups, options.cost_model
+        self.changes = Changes(options.cost_model, options.groups.rules)
         clocks, seconds = usage.count if goal.is_pipelined else 1, self._compute_seconds()
         least = float(sum(own.sum(axis=1).min() for own in seconds.values()))
         # What a better plan can spend beyond the least compute.

@@ -4,6 +4,7 @@ The snapshot starts at some roots and follows containers whole. Of an object it 
 `want` has named, so a counter or a data set that the traced code never mentions costs nothing and changes nothing.
 """
 
+import gc
 import io
 import logging
 import operator
@@ -15,7 +16,7 @@ import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence, ValuesView
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,6 +34,7 @@ _INERT = (
 )
 _MAPPINGS = (dict, types.MappingProxyType)
 _COLLECTIONS = (tuple, list, set, frozenset, deque, ValuesView)
+_CACHED_FUNCTION = type(cache(id))
 _HEAP_TYPE = 1 << 9  # the flag of a class that was made at run time
 
 
@@ -105,7 +107,7 @@ class Snapshot:
         """Follows every attribute, for code that computes the names of those that it reads."""
         if not self._wants_all:
             self._wants_all = True
-            for namespace, is_library_s in self._objects:
+            for namespace, is_library_s in list(self._objects):
                 for name in () if is_library_s else filter(_is_plain, namespace.before):
                     self._reach(_joined(namespace.path, name), namespace.before[name])
             self._follow()
@@ -199,6 +201,10 @@ class Snapshot:
             self._record(path, partial(tuple, value))
         elif isinstance(value, weakref.ref):
             self._record(path, lambda: (value(),))
+        elif isinstance(value, _CACHED_FUNCTION):
+            self._record(path, lambda: sorted(gc.get_referents(value), key=id))  # its results are among them
+        elif isinstance(value, operator.attrgetter):
+            self.want_all()
         elif isinstance(value, np.ndarray):
             self.arrays.append(value)
             self._record(path, partial(_elements, value))

@@ -2,6 +2,7 @@
 
 import dis
 import itertools
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -14,8 +15,11 @@ from specc.trace.graph import active
 from specc.trace.places import package_of
 from specc.trace.snapshot import Reading, Snapshot, is_stateless
 
-# Code that mentions one of these may read attributes that it does not name.
-_REFLECTION = frozenset(["__dict__", "__getattribute__", "asdict", "astuple", "attrgetter", "dir", "getattr", "vars"])
+# Code that has one of these names or instructions may read attributes that it does not name.
+_REFLECTION = frozenset(
+    ["__dict__", "__getattribute__", "asdict", "astuple", "attrgetter", "dir", "vars", "MATCH_CLASS"]
+)
+_GETATTR_OF_A_CONSTANT = re.compile(r"LOAD_\w+ (LOAD_ATTR )*LOAD_CONST (LOAD_CONST )?(PRECALL|CALL)")
 # Built-in functions whose answers come from beyond the snapshot: clocks, files, entropy and other threads.
 _OUTSIDE_MODULES = frozenset(["_io", "_queue", "_socket", "_thread", "io", "nt", "posix", "time"])
 _OUTSIDE_NAMES = frozenset(
@@ -98,7 +102,7 @@ class StateWatcher:
 
 class _Mentions(NamedTuple):
     globals: frozenset[str]
-    attributes: frozenset[str]  # with closure variables, and strings that `hasattr` might be given
+    attributes: frozenset[str]  # with closure variables, strings that `getattr` might be given, and fields of formats
     imports: frozenset[str]
     is_reflective: bool
 
@@ -110,11 +114,14 @@ def _mentions(code: CodeType) -> _Mentions:
     def operands(*endings: str) -> frozenset[str]:
         return frozenset(it.argval for it in instructions if it.opname.endswith(endings) and type(it.argval) is str)
 
+    fields = (field for text in operands("LOAD_CONST") for field in re.findall(r"{\w*\.([\w.]+)", text))
+    after_getattr = (instructions[at + 1 : at + 9] for at, it in enumerate(instructions) if it.argval == "getattr")
+    computes_names = not all(_GETATTR_OF_A_CONSTANT.match(" ".join(it.opname for it in own)) for own in after_getattr)
     return _Mentions(
         operands("_GLOBAL", "LOAD_NAME"),
-        operands("_ATTR", "_METHOD", "DEREF", "IMPORT_FROM", "LOAD_CONST"),
+        operands("_ATTR", "_METHOD", "DEREF", "IMPORT_FROM", "LOAD_CONST").union(*(it.split(".") for it in fields)),
         operands("IMPORT_NAME"),
-        not _REFLECTION.isdisjoint(code.co_names) or any(it.opname == "MATCH_CLASS" for it in instructions),
+        computes_names or not _REFLECTION.isdisjoint([*code.co_names, *(it.opname for it in instructions)]),
     )
 
 

@@ -50,6 +50,8 @@ SOURCES = {
         "a._k = 2",
     ),
     "a computed name": ("class A: w0 = 1\na = A()\ndef f(x): return x * getattr(a, f'w{0}')", "a.w0 = 2"),
+    "a cached result": ("t = functools.lru_cache(np.ones)\nt(3)\ndef f(x): return x * t(3)", "t(3).fill(2)"),
+    "a format": ("class A: k = 1\ndef f(x): return x * len('{0.k}'.format(A))", "A.k = 10"),
     "a sharded callee": ("k = [1]\nf = (lambda k: specc.shard(specc.jit(lambda x: x * k[0]), (None,)))(k)", "k[0] = 2"),
     "what a host call is given": ("k = 1\ndef f(x): return specc.host_call(np.multiply, x, k)", "k = 2"),
 }
@@ -112,7 +114,7 @@ class Network:
     @specc.jit
     def __call__(self, x):
         logging.getLogger(__name__).warning("tracing")
-        return x * self.weight * self.scale * np.random.default_rng(0).random()
+        return x * self.weight * getattr(self, "scale", 1) * np.random.default_rng(0).random()
 
 
 def test_state_that_the_trace_does_not_read_costs_nothing():

@@ -181,3 +181,10 @@ def test_found_rows_are_made_static_only_if_they_are_independent(tmp_path, work,
     exported = compiled(tmp_path, source)
     assert ("MatMul" in ops(exported.path), exported.on_host) == (is_static, not is_static)
     assert specc.verify(exported.path, source, {"x": normal(6, 8)}).error < 1e-6
+
+
+def test_a_float16_matrix_stays_small_where_its_product_is_summed_in_float32(tmp_path):
+    source = model("g (float16[2,256] x) => (float16[2,64] y) { y = MatMul(x, w) }", w=np.float16(normal(256, 64)))
+    package = compiled(tmp_path, source, {"spec": {"mesh": {"d": 2}, "tensors": {"x": [None, "d"]}}}).path
+    assert stored_bytes(package) < 1.2 * 256 * 64 * 2
+    assert specc.verify(package, source).outputs

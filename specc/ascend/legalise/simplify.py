@@ -9,7 +9,7 @@ from specc.ascend.chips.operators import parsed_opsets
 from specc.ascend.legalise.respell import respell
 from specc.ascend.legalise.routing import route_densely
 from specc.ir.constant import Constant, numpy_type
-from specc.ir.graph import FLOATS, Graph, Node, Value
+from specc.ir.graph import FLOATS, HALVES, Graph, Node, Value
 from specc.ir.names import fresh
 from specc.passes.canonicalise.lengths import spell_out_lengths
 from specc.passes.decompose import decompose
@@ -42,7 +42,13 @@ def _repeat(graph: Graph, passes: Sequence[Callable[[Graph], bool]]) -> None:
 
 
 def _fold_weights(graph: Graph) -> bool:
-    return fold_weights(graph, _widens_codes)
+    return fold_weights(graph, lambda node: _widens_codes(node) or _widens_halves(node))
+
+
+def _widens_halves(node: Node) -> bool:
+    """A 16-bit matrix stays so where its product is summed in float32, since the plan counted it at that size."""
+    is_cast = node.op == "Cast" and node.input().dtype in HALVES and node.input().rank > 1
+    return is_cast and all(reader.op in ("Gemm", "MatMul") for reader, _ in node.output().readers)
 
 
 def _widens_codes(node: Node) -> bool:

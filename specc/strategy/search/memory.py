@@ -8,6 +8,7 @@ import numpy as np
 
 from specc.cost.work import WorkCounter
 from specc.layout.layout import Layout
+from specc.rules import Rules, partial_dtype
 from specc.strategy.search.groups import EdgeGroup, Port
 from specc.strategy.search.integer_program import TOLERANCE, Event, IntegerProgram, Solution
 from specc.strategy.search.usage import Moment, Usage
@@ -20,8 +21,8 @@ _Row = dict[int, float]
 class Memory:
     """Collects how each edge is held while the program is built. Sizes count in units of `unit` bytes."""
 
-    def __init__(self, program: IntegerProgram, usage: Usage, counter: WorkCounter, unit: float) -> None:
-        self.program, self.usage, self.counter, self.unit = program, usage, counter, unit
+    def __init__(self, program: IntegerProgram, usage: Usage, rules: Rules, counter: WorkCounter, unit: float) -> None:
+        self.program, self.usage, self.rules, self.counter, self.unit = program, usage, rules, counter, unit
         self.peak = program.column(math.inf)
         self.stored: list[tuple[EdgeGroup, Layouts]] = []  # weights
         self.made: dict[EdgeGroup, Layouts] = {}  # activations
@@ -53,7 +54,8 @@ class Memory:
         row: _Row = defaultdict(float)
         for edge, layouts, count in parts:
             for layout, event in layouts.items() if count else ():
-                size = self.counter.bytes(edge.value, layout) * count / self.unit
+                dtype = partial_dtype(self.rules, edge.value) if layout.partial else edge.value.dtype
+                size = self.counter.bytes(edge.value, layout, dtype=dtype) * count / self.unit
                 for column in event:
                     row[column] += size
         return row

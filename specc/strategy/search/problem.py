@@ -42,7 +42,9 @@ class Problem:
         # What a better plan can spend beyond the least compute.
         self.slack = goal.to_beat * clocks - least if least < math.inf else -1
         self.program = IntegerProgram(clocks, unit=(least if 0 < least < math.inf else 1e-6) / clocks)
-        self.memory = Memory(self.program, usage, self.cost_model.counter, goal.memory or usage.most_bytes or 1)
+        self.memory = Memory(
+            self.program, usage, self.groups.rules, self.cost_model.counter, goal.memory or usage.most_bytes or 1
+        )
         self._is_tight = goal.memory is None or usage.most_bytes > goal.memory
         self._joints: dict[Hashable, list[Event]] = {}
         self._gathered: dict[int, tuple[EdgeGroup, Layout]] = {}

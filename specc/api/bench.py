@@ -16,7 +16,7 @@ from specc.bundle.read import read_graph
 from specc.errors import SpeccError
 from specc.files import PathLike
 from specc.generate.loop import Loop
-from specc.generate.request import longest_of, make_request
+from specc.generate.request import longest_of, make_requests
 from specc.ir.source.model import ModelLike, Source, open_model
 from specc.passes.load import load_graph
 from specc.progress import progress
@@ -129,10 +129,11 @@ def bench_generation(
         longest = longest_of(interface, text)
         new_tokens = max(2, new_tokens or min(_NEW_TOKENS, longest // 2))
         prompt = np.arange(prompt_tokens or max(1, min(_PROMPT_TOKENS, longest - new_tokens))) % interface.vocabulary
-        request = make_request(interface, text, prompt.tolist(), max_new_tokens=new_tokens, ignore_eos=True)
+        unset = dict.fromkeys(text.settings)  # so that every model is timed alike
+        requests = make_requests(interface, text, prompt, max_new_tokens=new_tokens, ignore_eos=True, settings=unset)
     loop, firsts, laters = Loop(interface, backend, True, longest), [], []
     for _ in range(_TEXTS):
-        first, *later = np.diff([perf_counter(), *(perf_counter() for _ in loop.generate(request))]).tolist()
+        first, *later = np.diff([perf_counter(), *(perf_counter() for _ in loop.generate(requests))]).tolist()
         firsts.append(first)
         laters += later
     return GenerationTiming(len(prompt), new_tokens, statistics.median(firsts), 1 / statistics.median(laters))

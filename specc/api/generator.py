@@ -10,7 +10,7 @@ from specc.errors import SpeccError, warning_once
 from specc.files import PathLike
 from specc.generate.interface import Interface
 from specc.generate.loop import Choice, Loop
-from specc.generate.request import GenerateOptions, Prompt, Request, longest_of, make_request
+from specc.generate.request import GenerateOptions, Prompt, Request, longest_of, make_requests
 from specc.generate.text import Text
 from specc.generate.transcript import Generation, Token, Transcript
 from specc.ir.source.text_files import files_in, with_tokenizer
@@ -60,22 +60,23 @@ class Generator:
         The options are the flags of `specc generate`.
         """
         with self._lock:
-            loop, request = self._request(prompts, options)
-            transcript = Transcript(request, self._text, streams=False)
-            for choice in loop.generate(request):
+            loop, requests = self._requests(prompts, options)
+            transcript = Transcript(requests, self._text, streams=False)
+            for choice in loop.generate(requests):
                 transcript.add(choice)
         return transcript.generation()
 
     def stream(self, prompts: Prompt | Sequence[Prompt], **options: Unpack[GenerateOptions]) -> Iterator[Token]:
         """As `generate`, but gives each token when it is chosen."""
         with self._lock:
-            loop, request = self._request(prompts, options)
-        return self._tokens(loop.generate(request), Transcript(request, self._text, streams=True))
+            loop, requests = self._requests(prompts, options)
+        return self._tokens(loop.generate(requests), Transcript(requests, self._text, streams=True))
 
     def close(self) -> None:
         """Releases the ranks' weights and devices."""
         with self._lock:
             self._loop = None
+            self._text.close()
             self._backend.close()
 
     def __enter__(self) -> Self:
@@ -84,9 +85,9 @@ class Generator:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _request(self, prompts: Prompt | Sequence[Prompt], options: GenerateOptions) -> tuple[Loop, Request]:
+    def _requests(self, prompts: Prompt | Sequence[Prompt], options: GenerateOptions) -> tuple[Loop, list[Request]]:
         with self._backend.job.raise_on_all():
-            return self._open_loop(), make_request(self._interface, self._text, prompts, **options)
+            return self._open_loop(), make_requests(self._interface, self._text, prompts, **options)
 
     def _tokens(self, choices: Iterator[Choice], transcript: Transcript) -> Iterator[Token]:
         while True:
@@ -103,5 +104,5 @@ class Generator:
 
 
 def open_decoder(bundle: PathLike, tokenizer: PathLike | None = None) -> tuple[Interface, Text]:
-    """All that takes no rank."""
+    """Reads the decoder's interface and text files, and loads no rank."""
     return Interface(open_programs(bundle)), Text(with_tokenizer(files_in(Path(bundle)), tokenizer), str(Path(bundle)))

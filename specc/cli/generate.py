@@ -4,8 +4,9 @@ import argparse
 import json
 import re
 import sys
+from contextlib import closing
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from specc.cli.options import add_json, add_tokenizer, length, positive
 from specc.cli.ranks import add_backend, add_emulation, add_provider, add_threads, interruption, on_ranks
@@ -17,7 +18,6 @@ if TYPE_CHECKING:
     from specc.generate.text import Text
     from specc.generate.transcript import Token
 
-_OPTIONS = ("max_new_tokens", "ignore_eos", "temperature", "top_k", "top_p", "seed", "chat", "system")
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--token-ids", dest="prompts", action="append", type=_ids, metavar="1,2,3", help="a prompt as ids"
     )
     parser.add_argument(
-        "--max-new-tokens", type=positive, metavar="N", help="for each prompt (default: 256, or what fits)"
+        "--max-new-tokens", type=positive, metavar="N", help="for each prompt (default: the model's setting, or 256)"
     )
     parser.add_argument("--ignore-eos", action="store_true", help="go on after an end token")
     parser.add_argument(
@@ -36,13 +36,33 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--system", metavar="TEXT", help="the chat's system message")
     add_tokenizer(parser, "the bundle's")
-    sampling = parser.add_argument_group("sampling", "Without one of the first three, the likeliest token is taken.")
-    sampling.add_argument("--temperature", type=float, metavar="T", help="divide the logits by T")
-    sampling.add_argument("--top-k", type=positive, metavar="K", help="draw from the K likeliest tokens")
+    sampling = parser.add_argument_group(
+        "sampling", "Flags override the model's settings, and each of the first three turns sampling on."
+    )
+    sampling.add_argument(
+        "--temperature", type=float, metavar="T", help="divide the logits by T; 0 takes the likeliest token"
+    )
+    sampling.add_argument(
+        "--top-k",
+        type=length,
+        metavar="K",
+        help="draw from the K likeliest tokens, or with 0 from all (default: the model's setting, or 50)",
+    )
     sampling.add_argument(
         "--top-p", type=float, metavar="P", help="draw from the fewest tokens whose probability reaches P"
     )
+    sampling.add_argument(
+        "--repetition-penalty", type=float, metavar="X", help="above 1, make the text's tokens less likely"
+    )
     sampling.add_argument("--seed", type=length, metavar="N", help="draw the same tokens again")
+    sampling.add_argument(
+        "--setting",
+        dest="settings",
+        action="append",
+        type=_setting,
+        metavar="NAME=JSON",
+        help="a setting of generation_config.json, such as min_p=0.1; null unsets the model's",
+    )
     add_provider(parser)
     add_threads(parser)
     parser.add_argument(
@@ -60,17 +80,23 @@ def run(args: argparse.Namespace) -> None:
     if not is_launched():
         _, text, _ = _prepare(args)
         if text.can_decode:
-            text.decode([])  # so that a damaged tokenizer is told before the work, and not after it
+            text.tokenizer.decode([])  # so that a damaged tokenizer is told before the work, and not after it
         del text
     on_ranks(args, partial(_work, args), can_stop=True)
 
 
-def _prepare(args: argparse.Namespace) -> "tuple[Interface, Text, Request]":
+def _prepare(args: argparse.Namespace) -> "tuple[Interface, Text, list[Request]]":
     from specc.api.generator import open_decoder
-    from specc.generate.request import make_request
+    from specc.generate.request import GenerateOptions, make_requests
 
     interface, text = open_decoder(args.bundle, args.tokenizer)
-    return interface, text, make_request(interface, text, args.prompts, **{key: getattr(args, key) for key in _OPTIONS})
+    options: Any = {key: getattr(args, key) for key in GenerateOptions.__annotations__}
+    with closing(text):
+        return (
+            interface,
+            text,
+            make_requests(interface, text, args.prompts, **options | {"settings": dict(args.settings or ())}),
+        )
 
 
 def _work(args: argparse.Namespace, reports: bool) -> None:
@@ -81,13 +107,13 @@ def _work(args: argparse.Namespace, reports: bool) -> None:
 
     with open_backend(args.backend, args.provider, args.threads, not args.no_optimize, args.emulate_float16) as backend:
         with backend.job.raise_on_all():
-            interface, text, request = _prepare(args)
+            interface, text, requests = _prepare(args)
         loop = Loop(interface, backend, not args.no_optimize, longest_of(interface, text))
-        streams, printer = reports and not args.json, _Printer(len(request.prompts))
-        transcript = Transcript(request, text, streams)
+        streams, printer = reports and not args.json, _Printer(len(requests))
+        transcript = Transcript(requests, text, streams)
         try:
             with interruption(args) as is_interrupted:
-                for token in map(transcript.add, loop.generate(request, is_interrupted)):
+                for token in map(transcript.add, loop.generate(requests, is_interrupted)):
                     if streams:
                         printer.add(token)
         finally:
@@ -135,3 +161,11 @@ def _ids(text: str) -> list[int]:
         return [int(word) for word in text.strip("[] ").replace(",", " ").split()]
     except ValueError:
         raise argparse.ArgumentTypeError(f"expected whole numbers such as 1,2,3, not {text!r}") from None
+
+
+def _setting(text: str) -> tuple[str, Any]:
+    name, _, value = text.partition("=")
+    try:
+        return name.strip(), json.loads(value)
+    except (ValueError, RecursionError):
+        raise argparse.ArgumentTypeError(f"expected a name and JSON, such as do_sample=false, not {text!r}") from None

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from specc.bundle.ports import part_of, tensor_named
-from specc.errors import SpeccError
+from specc.errors import SpeccError, flag_text
 from specc.runtime.schedule import Program
 from specc.schemas.bundle_pb2 import Bundle, Requirement, Tensor
 
@@ -48,6 +48,10 @@ class Interface:
         return min(filter(None, limits), default=None)
 
     @property
+    def is_package(self) -> bool:
+        return not self.manifest.ranks[0].model
+
+    @property
     def is_shared(self) -> bool:
         return all(cache.is_shared for cache in self.decoder.caches)
 
@@ -58,11 +62,14 @@ class Interface:
         return has_both and len(tensor_named(self.manifest.inputs, decoder.positions).shape) == 2
 
     def _refuse_others(self) -> None:
+        switches = [flag_text("--fix", f"{it.name}=true") for it in self.manifest.inputs if _is_switch(it)]
+        fixes = [f"if a switch turns its cache on, compile it with {' '.join(switches)}"] if switches else []
         if self.decoder.obstacle:
-            raise SpeccError(f"cannot generate from this decoder: {self.decoder.obstacle}", place=self.place)
+            raise SpeccError(f"cannot generate from this decoder: {self.decoder.obstacle}", *fixes, place=self.place)
         if not self.decoder.caches:
             raise SpeccError(
                 "this is no decoder: it does not take a KV cache and give it back with the new tokens added",
+                *fixes,
                 "export the model with its cache; a decoder that an earlier specc compiled must be compiled again",
                 place=self.place,
             )
@@ -93,3 +100,7 @@ class Interface:
         if self.is_shared:
             return variant.total == variant.past
         return self.takes_left_padding and variant.total == variant.past + (variant.new or -1)
+
+
+def _is_switch(tensor: Tensor) -> bool:
+    return tensor.dtype == "bool" and all(length.size == 1 for length in tensor.shape)

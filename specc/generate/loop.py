@@ -6,7 +6,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -15,10 +15,11 @@ import numpy as np
 from specc.bundle.ports import take, tensor_named, unit_of
 from specc.bundle.read import DTYPES
 from specc.generate.cache import AppendedCache, Cache, CacheInPlace
+from specc.generate.candidates import Logits, PendingSample
 from specc.generate.interface import Interface, Variant
 from specc.generate.ranks import load_ranks
 from specc.generate.request import Request
-from specc.generate.sampling import Ballot, Logits
+from specc.generate.sampler import TokenSampler
 from specc.ir.constant import Array
 from specc.runtime.backend import Backend
 
@@ -38,21 +39,21 @@ class _Row:
     prompt: int | None  # `None` for a row that only fills a batch
     slots: list[int]
     left: int  # tokens still to be chosen
-    random: np.random.Generator
+    sampler: TokenSampler
     padding: int = 0
     cached: int = 0
 
 
 class _Part(NamedTuple):
-    """Rows that run together. `ballots` are for the rows of each call whose logits are still to be used."""
+    """Rows that run together. `samples` are for the rows of each call whose logits are still to be used."""
 
     rows: list[_Row]
     cache: Cache
-    ballots: list[tuple[list[_Row], Ballot]]
+    samples: list[tuple[list[_Row], PendingSample]]
 
 
 class Loop:
-    """All processes make one at the same point, and call `generate` with the same request."""
+    """All processes make one at the same point, and call `generate` with the same requests."""
 
     def __init__(self, interface: Interface, backend: Backend[Any], fuses: bool, longest: int) -> None:
         self._interface, self._backend, self._decoder = interface, backend, interface.decoder
@@ -67,63 +68,60 @@ class Loop:
         self._is_dealt = all(math.prod(it.pieces for it in chain(*part[:1])) == self._unit for part in parts)
         self._stages = 1 if len(first.ranks) > 1 else 1 + max(rank.stage for rank in manifest.ranks)
         self._inputs = {tensor.name: (DTYPES[tensor.dtype], len(tensor.shape)) for tensor in manifest.inputs}
-        self._places = lru_cache(self._logit_places)
+        self._places: dict[int, dict[int, tuple[Array, Array]]] = {}  # by the size of the batch
 
-    def generate(self, request: Request, is_stopped: Callable[[], bool] = bool) -> Iterator[Choice]:
+    def generate(self, requests: Sequence[Request], is_stopped: Callable[[], bool] = bool) -> Iterator[Choice]:
         """`is_stopped` is asked once a token, and if it holds in any process the loop ends in all."""
-        job, variants = self._backend.job, self._interface.variants_for(len(request.prompts))
-        job.agree("their prompts or options", repr(request))
-        seed = request.sampling.seed
-        if seed is None:
-            seed = 0 if request.sampling.top_k == 1 else job.broadcast(secrets.randbits(63), 0)
+        job, variants = self._backend.job, self._interface.variants_for(len(requests))
+        job.agree("their prompts or options", repr(requests))
         waiting: deque[_Part] = deque()
-        batches = deque(self._batches(request, variants[-1], seed))
+        batches = deque(self._batches(requests, variants[-1], job.broadcast(secrets.randbits(63), 0)))
         try:
             while waiting or batches:
                 # While one part's tokens are on their way back to the first stage, that stage runs the other parts.
                 with job.abort_on_error():
                     while batches and len(waiting) < self._stages:
-                        waiting.append(self._prefill(batches.popleft(), variants, request, is_stopped()))
-                    ballots, waiting[0].ballots[:] = list(waiting[0].ballots), []
-                    stops = [ballot.wait() for _, ballot in ballots]
-                yield from [choice for rows, ballot in ballots for choice in _chosen(rows, ballot, request)]
+                        waiting.append(self._prefill(batches.popleft(), variants, is_stopped()))
+                    samples, waiting[0].samples[:] = list(waiting[0].samples), []
+                    stops = [sample.wait() for _, sample in samples]
+                yield from [choice for rows, sample in samples for choice in _chosen(rows, sample, requests)]
                 if any(stops):
                     return
                 part = waiting.popleft()
                 if any(row.left for row in part.rows):
                     with job.abort_on_error():
-                        part.ballots.append((part.rows, self._step(part, variants[-1], request, is_stopped)))
+                        part.samples.append((part.rows, self._step(part, variants[-1], is_stopped)))
                     waiting.append(part)
         finally:
             if not isinstance(sys.exception(), KeyboardInterrupt):  # which may have come in this process alone
                 _settle(waiting)
 
-    def _step(self, part: _Part, variant: Variant, request: Request, is_stopped: Callable[[], bool]) -> Ballot:
-        """Its outputs end here, so that the next token gets the same buffers."""
-        return self._ballot(self._call(part.rows, part.cache, variant, 1), len(part.rows), request, is_stopped())
+    def _step(self, part: _Part, variant: Variant, is_stopped: Callable[[], bool]) -> PendingSample:
+        """Runs one token of each row, and keeps no output but through the sample."""
+        return self._sample(self._call(part.rows, part.cache, variant, 1), part.rows, is_stopped())
 
-    def _batches(self, request: Request, step: Variant, seed: int) -> Iterator[list[_Row]]:
-        """One for each stage, or as many as a fixed batch size needs."""
-        count = len(request.prompts)
-        size = step.batch or self._unit * math.ceil(count / self._unit / self._stages)
-        for start in range(0, count, size):
-            numbers = range(start, min(start + size, count))
-            rows = [
-                _Row(n, list(request.prompts[n]), request.new_tokens, np.random.default_rng([seed, n])) for n in numbers
-            ]
-            missing = size - len(rows) if step.batch else -len(rows) % self._unit
-            yield rows + [_Row(None, list(rows[-1].slots), 0, rows[-1].random) for _ in range(missing)]
+    def _batches(self, requests: Sequence[Request], step: Variant, seed: int) -> Iterator[list[_Row]]:
+        """Yields a batch for each stage, or as many as a fixed size needs. `seed` is for requests that have none."""
+        vocabulary = self._interface.vocabulary
+        rows = [
+            _Row(n, list(it.prompt), it.new_tokens, TokenSampler(it.config, it.prompt, vocabulary, seed, n))
+            for n, it in enumerate(requests)
+        ]
+        size = step.batch or self._unit * math.ceil(len(rows) / self._unit / self._stages)
+        for batch in (rows[start : start + size] for start in range(0, len(rows), size)):
+            missing = size - len(batch) if step.batch else -len(batch) % self._unit
+            yield batch + [_Row(None, list(batch[-1].slots), 0, batch[-1].sampler) for _ in range(missing)]
 
-    def _prefill(self, rows: list[_Row], variants: Sequence[Variant], request: Request, flag: bool) -> _Part:
+    def _prefill(self, rows: list[_Row], variants: Sequence[Variant], flag: bool) -> _Part:
         if self._decoder.span:
             cache = AppendedCache(self._interface, self._programs, variants, len(rows))
-            return _Part(rows, cache, [(rows, self._ballot(_extend(rows, cache), len(rows), request, flag))])
+            return _Part(rows, cache, [(rows, self._sample(_extend(rows, cache), rows, flag))])
         longest = max(len(row.slots) for row in rows)
         if self._interface.takes_left_padding and not self._is_shared:
             for row in rows:
                 row.padding = longest - len(row.slots)
                 row.slots[:0] = [0] * row.padding
-        kind, slots = CacheInPlace if self._is_in_place else Cache, longest + request.new_tokens
+        kind, slots = CacheInPlace if self._is_in_place else Cache, longest + max(row.left for row in rows)
         part = _Part(
             rows, kind(self._interface, self._programs, variants[-1], len(rows), slots if self._is_shared else None), []
         )
@@ -131,7 +129,7 @@ class Loop:
         for number in range(count):
             group = rows[number::count]
             values = self._read_prompts(group, part.cache, variants, number if count > 1 else None)
-            part.ballots.append((group, self._ballot(values, len(group), request, flag)))
+            part.samples.append((group, self._sample(values, group, flag)))
         return part
 
     def _read_prompts(self, rows: list[_Row], cache: Cache, variants: Sequence[Variant], group: int | None) -> Any:
@@ -177,19 +175,19 @@ class Loop:
             row.cached += width if is_prompt or row.left or not self._is_shared else 0
         return cache.run(variant, feeds, group)
 
-    def _ballot(self, values: Any, batch: int, request: Request, flag: bool) -> Ballot:
-        places, top_k = self._places(batch), request.sampling.top_k
-        pieces = [self._logits(own, *places[rank], top_k) if rank in places else None for rank, own in values.items()]
-        return Ballot(self._backend.job, pieces, batch, request.sampling, self._interface.vocabulary, flag)
+    def _sample(self, values: Any, rows: Sequence[_Row], flag: bool) -> PendingSample:
+        """Starts to choose a token for each row that has read all its text."""
+        if len(rows) not in self._places:
+            self._places[len(rows)] = self._logit_places(len(rows))
+        places = self._places[len(rows)]
+        pieces = [partial(self._logits, own, *places[rank]) if rank in places else None for rank, own in values.items()]
+        due = {index: row.sampler for index, row in enumerate(rows) if row.left and row.cached == len(row.slots)}
+        return PendingSample(self._backend.job, pieces, due, self._interface.vocabulary, flag)
 
-    def _logits(self, own: Any, rows: Array, ids: Array, top_k: int | None) -> Logits:
-        """Only the best leave the device, where a package has ranked enough of them."""
+    def _logits(self, own: Any, rows: Array, ids: Array, count: int) -> Logits:
+        """Fetches a rank's logits. Only the best leave the device, where a package has ranked `count` or more."""
         runner, decoder = self._backend.runner, self._decoder
-        if (
-            top_k
-            and decoder.best_scores in own
-            and min(top_k, len(ids)) <= (runner.shape(own[decoder.best_scores]) or [0])[-1]
-        ):
+        if decoder.best_scores in own and min(count, len(ids)) <= (runner.shape(own[decoder.best_scores]) or [0])[-1]:
             scores, ids = runner.to_host(own[decoder.best_scores]), ids[runner.to_host(own[decoder.best_places])]
         else:
             scores = runner.to_host(own[decoder.logits])
@@ -216,17 +214,16 @@ def _extend(rows: Sequence[_Row], cache: AppendedCache) -> Any:
     return cache.extend(news)
 
 
-def _chosen(rows: Sequence[_Row], ballot: Ballot, request: Request) -> Iterator[Choice]:
-    draws = {index: row.random.random() for index, row in enumerate(rows) if row.left and row.cached == len(row.slots)}
-    for index, token in ballot.choose(draws).items():
+def _chosen(rows: Sequence[_Row], sample: PendingSample, requests: Sequence[Request]) -> Iterator[Choice]:
+    for index, token in sample.choose().items():
         row = rows[index]
         assert row.prompt is not None
         row.slots.append(token)
-        row.left = 0 if token in request.end_tokens else row.left - 1
+        row.left = 0 if token in requests[row.prompt].end_tokens else row.left - 1
         yield Choice(row.prompt, token, not row.left)
 
 
 def _settle(parts: Iterable[_Part]) -> None:
     """Completes the exchanges under way, so that the job can go on to something else."""
-    for _, ballot in (entry for part in parts for entry in part.ballots):
-        ballot.wait()
+    for _, sample in (entry for part in parts for entry in part.samples):
+        sample.wait()

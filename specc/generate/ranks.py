@@ -24,7 +24,7 @@ def load_ranks(
 ) -> tuple[Sequence[LoadedProgram[Any]], bool]:
     """The programs, and whether their caches are shared. A package's segments are run as they are."""
     job, folder = backend.job, interface.programs[0].folder
-    if not interface.manifest.ranks[0].model:
+    if interface.is_package:
         return [load_intact(program, backend) for program in interface.programs], interface.is_shared
     fuses = fuses and backend.runner.bind is not None  # the trials run on the CPU, and prove nothing of other kernels
     shares = fuses and not interface.decoder.counts_tokens and interface.variants_for(1)[-1].past is None

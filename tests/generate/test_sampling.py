@@ -1,43 +1,100 @@
+"""The ranks' candidates give the token that all logits together would."""
+
 import numpy as np
 import pytest
 
 from specc.errors import SpeccError
-from specc.generate.sampling import Ballot, Logits, Sampling
+from specc.generate.candidates import Logits, PendingSample
+from specc.generate.config import GenerationConfig
+from specc.generate.sampler import TokenSampler
 from specc.runtime.backends.local import LocalJob
 
-VOCABULARY = 3000
-SCORES = np.random.default_rng(0).normal(0, 2, VOCABULARY).astype(np.float32)
+SCORES = np.random.default_rng(0).normal(0, 2, 3000).astype(np.float32)
+COARSE = SCORES.round()  # with hundreds of ties
 
 
-def choose(scores, sampling, draw, ranks=3):
-    pieces = [
-        Logits(np.arange(1), ids[None], scores[None, ids]) for ids in np.array_split(np.arange(len(scores)), ranks)
-    ]
-    ballot = Ballot(LocalJob(), pieces, 1, sampling, len(scores), False)
-    ballot.wait()
-    return ballot.choose({0: draw})[0]
+def choose(scores, *configs, ranks=3):
+    """Row n has the nth config, and the first draw of the seeds (0, n). A rank gives no more logits than it must."""
+
+    def piece(ids):
+        def fetch(count):
+            best = np.tile(ids[np.argsort(-np.nan_to_num(scores[ids], nan=np.inf), kind="stable")[:count]], (rows, 1))
+            return Logits(np.arange(rows), best, scores[best])
+
+        return fetch
+
+    rows = len(configs)
+    samplers = {row: TokenSampler(config, [0], len(scores), 0, row) for row, config in enumerate(configs)}
+    pieces = list(map(piece, np.array_split(np.arange(len(scores)), ranks)))
+    sample = PendingSample(LocalJob(), pieces, samplers, len(scores), False)
+    sample.wait()
+    return list(sample.choose().values())
 
 
-def from_all_scores(temperature, top_k, top_p, draw):
-    order = np.argsort(-SCORES, kind="stable")[:top_k]
-    weights = np.exp(SCORES[order].astype(np.float64) / temperature)
-    weights = weights[np.cumsum(weights) - weights < top_p * weights.sum()]
-    return order[np.searchsorted(np.cumsum(weights), draw * weights.sum(), "right")]
+def drawing(**settings):
+    return GenerationConfig(do_sample=True, **settings)
 
 
-@pytest.mark.parametrize("settings", [(1.0, None, 1.0), (0.5, 40, 1.0), (3.0, None, 0.9), (0.8, 200, 0.5)], ids=str)
-def test_candidates_give_the_token_that_all_scores_would(settings):
-    draws = np.linspace(0.001, 0.999, 41)
-    assert [choose(SCORES, Sampling(*settings), draw) for draw in draws] == [
-        from_all_scores(*settings, draw) for draw in draws
-    ]
+def from_all_scores(scores, config, row):
+    order = np.argsort(-scores, kind="stable")
+    order = order[scores[order] >= scores[order[config.top_k - 1]]]
+    weights = np.exp(scores[order].astype(np.float64) / config.temperature)
+    weights = weights[np.cumsum(weights) - weights < config.top_p * weights.sum()]
+    weights = weights[weights >= config.min_p * weights[0]]
+    draw = np.random.default_rng([0, row]).random()
+    return order[np.searchsorted(np.cumsum(weights), draw * weights.sum(), "right")] if config.do_sample else order[0]
+
+
+CONFIGS = [
+    GenerationConfig(),
+    drawing(),
+    drawing(top_k=0),
+    drawing(temperature=0.5, top_k=40),
+    drawing(temperature=3, top_k=0, top_p=0.9),
+    drawing(temperature=0.8, top_k=200, top_p=0.5),
+    drawing(temperature=9, top_k=63),
+    drawing(temperature=2, top_k=0, min_p=0.05),
+]
+
+
+@pytest.mark.parametrize("scores", [SCORES, COARSE], ids=["distinct", "tied"])
+@pytest.mark.parametrize("configs", [*([config] * 40 for config in CONFIGS), CONFIGS * 5])
+def test_each_row_draws_by_its_own_settings(scores, configs):
+    assert choose(scores, *configs) == [from_all_scores(scores, config, row) for row, config in enumerate(configs)]
+
+
+@pytest.mark.parametrize(
+    ("settings", "kept"),
+    [
+        ({}, {0, 1, 2, 3, 4}),
+        ({"top_p": 0.75}, {0, 1, 2}),
+        ({"top_p": 0}, {0}),
+        ({"top_k": 3, "top_p": 0.75}, {0, 1}),  # which have 0.7 of the 0.85 that top-k leaves
+        ({"min_p": 0.35}, {0, 1, 2}),
+        ({"typical_p": 0.25}, {1}),  # the entropy is 1.39, and the surprises are 0.92, 1.20, 1.90, 2.30 and 3.00
+        ({"epsilon_cutoff": 0.12}, {0, 1, 2}),
+        ({"epsilon_cutoff": 0.9}, {0}),
+        ({"eta_cutoff": 0.12}, {0, 1, 2, 3}),  # the root of 0.12 times e to the -1.39 is 0.086
+        ({"temperature": 1e-320, "top_k": 0}, {0}),
+    ],
+    ids=str,
+)
+def test_which_tokens_can_be_drawn(settings, kept):
+    assert set(choose(np.log(np.float32([0.4, 0.3, 0.15, 0.1, 0.05])), *[drawing(**settings)] * 100)) == kept
 
 
 def test_a_tie_goes_to_the_lowest_id():
-    assert choose(np.float32([0, 7, 1, 7, 7, 2]), Sampling(), 0.5) == 1
+    assert choose(np.float32([0, 7, 1, 7, 7, 2]), GenerationConfig()) == [1]
 
 
-@pytest.mark.parametrize("sampling", [Sampling(), Sampling(top_k=2), Sampling(top_k=None)])
-def test_nan_is_no_token(sampling):
+@pytest.mark.parametrize("config", [GenerationConfig(), drawing(top_k=2), drawing(top_k=0)])
+def test_nan_is_no_token(config):
     with pytest.raises(SpeccError, match="best logit is nan"):
-        choose(np.float32([0, 7, 1, np.nan, 3, 2]), sampling, 0.5)
+        choose(np.float32([0, 7, 1, np.nan, 3, 2]), config)
+
+
+@pytest.mark.parametrize("config", [GenerationConfig(), drawing(top_k=0)])
+def test_forbidden_tokens_are_never_chosen(config):
+    assert choose(SCORES, config._replace(suppress_tokens=range(1, 3000))) == [0]
+    with pytest.raises(SpeccError, match="forbid every one"):
+        choose(SCORES, config._replace(suppress_tokens=range(3000)))

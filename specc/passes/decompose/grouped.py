@@ -61,10 +61,11 @@ class Grouped:
         return [scaled_query(emit, node, query, self.features), key, value]
 
     def scores(self, query: str, key: str) -> str:
+        rows = self._emit.reshape(query, [self.batch, self.kv_heads, len(self.offsets), self.features])
+        return self.capped(scores_of(self._emit, rows, key))
+
+    def capped(self, scores: str) -> str:
         emit, like = self._emit, self._node.input()
-        scores = scores_of(
-            emit, emit.reshape(query, [self.batch, self.kv_heads, len(self.offsets), self.features]), key
-        )
         if cap := self._node.attrs.get("softcap"):
             scores = emit.times(emit.op("Tanh", emit.times(scores, like, 1 / cap)), like, cap)
         return scores

@@ -122,7 +122,7 @@ def _rotary_mul(emit: Editor, node: Node) -> str:
 @register(_BODIES, "NPUPromptFlashAttention")
 def _prompt_attention(emit: Editor, node: Node) -> str:
     """Its mask is true where a key is hidden."""
-    refuse_extras(node, inputs=(3, *range(5, len(node.inputs))), attributes=["sparse_mode"])
+    refuse_extras(node, inputs=range(5, len(node.inputs)), attributes=["sparse_mode"])
     (batch, heads, length, features), (_, kv_heads, keys, _) = lengths(node.input()), lengths(node.input(1))
     if node.attrs["input_layout"] != "BNSD" or min(node.attrs.get(f"{it}_tokens", 0) for it in ("pre", "next")) < keys:
         raise UnsupportedError("is not of the layout BNSD, with all tokens in reach")
@@ -130,7 +130,7 @@ def _prompt_attention(emit: Editor, node: Node) -> str:
     scores = scores_of(
         emit, emit.reshape(query, [batch, kv_heads, heads // kv_heads * length, features]), node.input(1).name
     )
-    scores = emit.reshape(scores, [batch, heads, length, keys])
+    scores = emit.add_all(emit.reshape(scores, [batch, heads, length, keys]), optional_name(node, 3))
     if mask := optional_name(node, 4):
         scores = keep_visible(emit, emit.op("Not", mask), scores, node.input())
     weights = emit.reshape(emit.op("Softmax", scores, axis=3), [batch, kv_heads, heads // kv_heads * length, keys])

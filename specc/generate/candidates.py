@@ -13,6 +13,8 @@ from specc.runtime.backend import Job
 
 _WIDENING = 16
 
+_SATURATED = float(np.finfo(np.float16).max)  # what an overflow gives on a chip that has no infinity
+
 
 class Logits(NamedTuple):
     """One rank's scores for the last position, and the id of each, as [rows, candidates]."""
@@ -113,6 +115,6 @@ def _fill(line: Array, ids: Array, scores: Array, sampler: TokenSampler) -> None
 def _checked(top: float) -> float:
     if top == -math.inf:
         raise SpeccError("no token can follow: the model or its settings forbid every one")
-    if not math.isfinite(top):
+    if not math.isfinite(top) or top == _SATURATED:
         raise SpeccError(f"the model's best logit is {top}", "it may overflow its type; `specc verify` can tell")
     return top

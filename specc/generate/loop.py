@@ -92,6 +92,7 @@ class Loop:
                     with job.abort_on_error():
                         part.samples.append((part.rows, self._step(part, variants[-1], is_stopped)))
                     waiting.append(part)
+                del part  # a finished part's cache must be free before the next part makes its own
         finally:
             if not isinstance(sys.exception(), KeyboardInterrupt):  # which may have come in this process alone
                 _settle(waiting)

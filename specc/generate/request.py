@@ -11,10 +11,10 @@ from specc.generate.chat import Messages
 from specc.generate.config import GenerationConfig, make_config
 from specc.generate.interface import Interface
 from specc.generate.text import Text
+from specc.ir.limits import LONGEST_TEXT
 
 Prompt = str | Sequence[int] | Messages | Mapping[str, Any]
 
-LONGEST = 1 << 20  # where the model names no limit
 _NEW_TOKENS = 256
 
 
@@ -44,7 +44,7 @@ class Request(NamedTuple):
 
 
 def longest_of(interface: Interface, text: Text, prompts: int = 1) -> int:
-    return min(filter(None, (interface.longest(prompts), text.longest, LONGEST)))
+    return min(filter(None, (interface.longest(prompts), text.longest, LONGEST_TEXT)))
 
 
 def make_requests(

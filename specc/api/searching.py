@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TYPE_CHECKING, TypedDict
 
 from specc.cost.hardware import Hardware
@@ -84,8 +85,9 @@ def _enough_devices(request: "Request", devices: int, weight_bytes: int) -> list
         spec = Spec()
         spec.CopyFrom(request.spec)
         spec.devices = count
-        if Search(request._replace(spec=spec, objective="fit")).run():
-            return [count]
+        with suppress(SpeccError):  # the chip may not come in such a number
+            if Search(request._replace(spec=spec, objective="fit")).run():
+                return [count]
     return []
 
 

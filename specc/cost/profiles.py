@@ -4,10 +4,11 @@ import dataclasses
 import json
 import math
 import os
+import re
 from pathlib import Path
 
 from specc.cost.hardware import Hardware, Link
-from specc.errors import SpeccError, UsageError
+from specc.errors import SpeccError, UsageError, nearest
 from specc.files import PathLike
 from specc.spec.limits import MOST_BYTES
 from specc.spec.text.document import parse
@@ -23,19 +24,16 @@ _VECTOR_LANES = 128
 _ATTAINED, _FLOAT32_SHARE, _FUNCTION_CYCLES = 0.6, 0.25, 8
 _ROCE = Link(20e-6, 12e9)
 
-_RUNTIME = "hicann/runtime at d8beaaf0, src/platform/platform_config"
-_GE = "hicann/ge at ffdcbc9f, tests/engines/nn_engine/config/data/platform_config"
+_PLATFORM_FILES = "CANN 8.1.RC1's data/platform_config"
 
 
-def _ascend(name: str, folder: str, cores: int, megahertz: int, ddr_rate: int, memory: int, link: Link) -> Hardware:
+def _ascend(name: str, cores: int, megahertz: int, ddr_rate: int, memory: int, link: Link) -> Hardware:
     """`ddr_rate` is taken to be the bytes that one core reads in a cycle."""
     cycles = cores * megahertz * 1e6
-    known = (
-        "cores, clock, cube size, ddr_rate and memory" if folder == _RUNTIME else "cores, clock, cube size, ddr_rate"
-    )
     return Hardware(
         name=name,
-        source=f"{known}: {folder}/{name}.ini. All else is assumed, and nothing was measured on the chip.",
+        source=f"cores, clock, cube size and ddr_rate: {_PLATFORM_FILES}/{name}.ini. The memory is within that "
+        "file's, where it gives one. All else is assumed, and nothing was measured on the chip.",
         memory=memory * _GIB,
         devices_per_host=8,
         matrix_flops=cycles * _CUBE_FLOPS * _ATTAINED * _FLOAT32_SHARE,
@@ -49,14 +47,30 @@ def _ascend(name: str, folder: str, cores: int, megahertz: int, ddr_rate: int, m
     )
 
 
+_PCIE, _FIRST_HCCS, _HCCS = Link(15e-6, 10e9), Link(10e-6, 25e9), Link(5e-6, 50e9)
+
 BUILT_IN = {
-    hardware.name: hardware
-    for hardware in (
-        _ascend("Ascend310P3", _GE, cores=8, megahertz=1060, ddr_rate=17, memory=21, link=Link(15e-6, 10e9)),
-        _ascend("Ascend910A", _GE, cores=32, megahertz=1000, ddr_rate=32, memory=32, link=Link(10e-6, 25e9)),
-        _ascend("Ascend910B1", _GE, cores=24, megahertz=1850, ddr_rate=32, memory=64, link=Link(5e-6, 50e9)),
-        _ascend("Ascend910B3", _RUNTIME, cores=20, megahertz=1800, ddr_rate=32, memory=64, link=Link(5e-6, 50e9)),
+    f"Ascend{part}": _ascend(f"Ascend{part}", *figures)
+    for parts, *figures in (
+        # chips, cores, MHz, ddr_rate, GiB, the link in a host
+        ("310", 2, 680, 67, 8, _PCIE),
+        ("310B1 310B2 310B3", 1, 1224, 17, 24, _PCIE),
+        ("310B4", 1, 500, 8, 24, _PCIE),
+        ("310P1", 10, 1060, 17, 21, _PCIE),
+        ("310P3", 8, 1060, 17, 21, _PCIE),
+        ("310P5", 8, 800, 17, 21, _PCIE),
+        ("310P7", 8, 550, 17, 21, _PCIE),
+        ("910A", 32, 1000, 32, 32, _FIRST_HCCS),
+        ("910B", 30, 900, 32, 32, _FIRST_HCCS),
+        ("910ProA", 32, 1100, 32, 32, _FIRST_HCCS),
+        ("910ProB", 30, 1150, 32, 32, _FIRST_HCCS),
+        ("910PremiumA", 32, 1220, 32, 32, _FIRST_HCCS),
+        ("910B1 910_9391 910_9392", 24, 1850, 32, 64, _HCCS),
+        ("910B2 910B2C 910_9381 910_9382", 24, 1800, 32, 64, _HCCS),
+        ("910B3 910_9372", 20, 1800, 32, 64, _HCCS),
+        ("910B4 910B4-1 910_9362", 20, 1500, 32, 32, _HCCS),
     )
+    for part in parts.split()
 }
 DEFAULT = BUILT_IN["Ascend910B3"]
 
@@ -67,9 +81,9 @@ _LARGEST = 1e24
 
 
 def hardware_named(name: PathLike | None, soc: str | None = None) -> Hardware:
-    """A built-in profile or a file. With neither, that of the chip `soc` if there is one."""
+    """Gives a built-in profile or a file's. With no `name` it is that of the chip `soc`."""
     if name is None:
-        return BUILT_IN.get(soc or "", DEFAULT)
+        return _profile_of(soc or "")
     if found := next((each for each in BUILT_IN.values() if each.name.lower() == os.fspath(name).lower()), None):
         return found
     try:
@@ -78,10 +92,17 @@ def hardware_named(name: PathLike | None, soc: str | None = None) -> Hardware:
     except (OSError, ValueError) as error:
         raise SpeccError(
             f"cannot read the hardware profile: {getattr(error, 'strerror', error)}",
-            f"give a file that `specc calibrate` wrote, or one of {', '.join(BUILT_IN)}",
+            f"give a file that `specc calibrate` wrote, or a chip's name; {nearest(os.fspath(name), BUILT_IN)}",
             place=str(name),
         ) from None
     return read_profile(parse(content, str(name)))
+
+
+def _profile_of(soc: str) -> Hardware:
+    """An unknown chip counts as the smallest of its series, such as the 310P, or else as the default."""
+    series = re.match(r"Ascend(310[BP]|910B(?=\d)|910_93)", soc)
+    relatives = [it for it in BUILT_IN.values() if series and re.match(rf"{series[0]}\d", it.name)]
+    return BUILT_IN.get(soc) or min(relatives, key=lambda it: it.memory, default=DEFAULT)
 
 
 def profile_data(hardware: Hardware) -> dict[str, object]:

@@ -21,7 +21,8 @@ def test_a_profile_reads_back(tmp_path, hardware):
 def test_the_chip_chooses_the_profile_unless_one_is_given():
     assert hardware_named(None, "Ascend310P3").name == "Ascend310P3"
     assert hardware_named("Ascend910A", "Ascend310P3").name == "Ascend910A"
-    assert hardware_named(None, "Ascend910B4") == hardware_named(None) == DEFAULT
+    assert [hardware_named(None, soc).name for soc in ("Ascend310P9", "Ascend910B5")] == ["Ascend310P1", "Ascend910B4"]
+    assert hardware_named(None, "Ascend950") == hardware_named(None) == DEFAULT
 
 
 @pytest.mark.parametrize(

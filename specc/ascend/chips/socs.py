@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from specc.cost.profiles import BUILT_IN
 from specc.errors import SpeccError, UsageError, nearest, warn
 from specc.ir.collectives import POINT_TO_POINT, Collective
 
@@ -88,16 +89,6 @@ _FAMILIES = (
     _since_a2("newer", r".*", None),
 )
 
-_KNOWN = [
-    f"Ascend{series}{part}"
-    for series, parts in {
-        "310": ["", "B1", "B2", "B3", "B4", "P1", "P3", "P5", "P7"],
-        "910": ["A", "B", "ProA", "ProB", "PremiumA", "B1", "B2", "B2C", "B3", "B4", "B4-1"],
-        "910_93": ["62", "72", "81", "82", "91", "92"],
-    }.items()
-    for part in parts
-]
-
 
 def family_of(soc: str) -> ChipFamily:
     return next(family for family in _FAMILIES if re.fullmatch(family.pattern, soc, re.DOTALL))
@@ -105,12 +96,12 @@ def family_of(soc: str) -> ChipFamily:
 
 def check_name(soc: str) -> None:
     """Refuses what cannot be a chip's name. New chips appear, so one that is merely unknown gets a warning."""
-    if soc in _KNOWN:
+    if soc in BUILT_IN:
         return
-    slips = [name for name in _KNOWN if soc.lower() in (name.lower(), name.lower().removeprefix("ascend"))]
+    slips = [name for name in BUILT_IN if soc.lower() in (name.lower(), name.lower().removeprefix("ascend"))]
     if slips or not re.fullmatch(r"[A-Za-z][\w-]*", soc, re.ASCII):
-        raise UsageError(f"{soc!r} is not a chip's name as ATC spells it", nearest(soc, slips or _KNOWN))
-    warn(f'the chip "{soc}" is unknown, so its limits are a guess; {nearest(soc, _KNOWN)}')
+        raise UsageError(f"{soc!r} is not a chip's name as ATC spells it", nearest(soc, slips or BUILT_IN))
+    warn(f'the chip "{soc}" is unknown, so its limits are a guess; {nearest(soc, BUILT_IN)}')
 
 
 def collectives_of(soc: str, devices: int) -> frozenset[str]:

@@ -1,7 +1,7 @@
 """The KV cache of some rows, on the ranks that hold its heads."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -167,12 +167,7 @@ class AppendedCache(Cache):
         for rank, held in self._held.items():
             rows = take(span, feeds[span], loaded.takers[span][rank]).tolist()
             for cache in (cache for cache in self._caches if cache.past in held):
-                _, heads, slots, features = runner.shape(held[cache.past]) or ()
-                stretches = (
-                    Stretch((line * slots + start) * features, line * (variant.new or 1) * features, count * features)
-                    for row, (start, count) in enumerate(rows)
-                    for line in range(row * heads, (row + 1) * heads if count else 0)
-                )
+                stretches = _new_rows(runner.shape(held[cache.past]) or (), cache.axis, variant.new or 1, rows)
                 runner.copy(held[cache.past], values[rank].pop(cache.present), stretches)
         return values
 
@@ -183,3 +178,11 @@ class AppendedCache(Cache):
             for (rank, name), form in self._pieces(loaded, cache, slots).items():
                 held[rank][name] = loaded.backend.runner.to_device(np.zeros(*form))
         return held
+
+
+def _new_rows(shape: Sequence[int], axis: int, width: int, spans: Sequence[Sequence[int]]) -> Iterator[Stretch]:
+    """Says where each row's new tokens go. That is one copy a row, or in a package of format 2 one for each head."""
+    lines, slots, slot = math.prod(shape[1:axis]), shape[axis], math.prod(shape[axis + 1 :])
+    for row, (start, count) in enumerate(spans):
+        for line in range(row * lines, (row + 1) * lines) if count and slot else ():
+            yield Stretch((line * slots + start) * slot, line * width * slot, count * slot)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from specc.bundle.decoder import interface_of
-from specc.bundle.ports import take, tensor_named
+from specc.bundle.ports import take
 from specc.bundle.read import DTYPES
 from specc.errors import SpeccError
 from specc.generate.cache import AppendedCache
@@ -51,7 +51,8 @@ class Teacher:
             raise SpeccError("this is not the decoder that the package was made from", place=source.place)
         self._source, self._decoder, self._tokens, self._empty = source, decoder, tokens, {}
         for cache in decoder.caches:
-            _, heads, _, features = (it.size for it in tensor_named(manifest.inputs, cache.past).shape)
+            past, present = (self._graph.values[name].dims for name in (cache.past, cache.present))
+            heads, features = (past[dim] if isinstance(past[dim], int) else present[dim] for dim in (1, 3))
             self._empty[cache.past] = np.zeros((len(tokens), heads, cache.window, features))
         inputs = [Tensor(name=value.name) for value in self._graph.inputs]
         self._manifest = Bundle(inputs=inputs, outputs=manifest.outputs, fixed=manifest.fixed)

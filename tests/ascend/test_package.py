@@ -74,7 +74,7 @@ def first_step(manifest):
 @pytest.mark.parametrize(
     ("edit", "expected"),
     [
-        (lambda manifest: manifest.update(format=3), "upgrade specc"),
+        (lambda manifest: manifest.update(format=4), "upgrade specc"),
         (lambda manifest: manifest.update(variants=[]), "no variants"),
         (lambda manifest: manifest["segments"][0].update(name="../../bundle/rank0"), "not a segment's name"),
         (lambda manifest: manifest["segments"][0]["inputs"][0].update(dtype="real"), "unknown type"),

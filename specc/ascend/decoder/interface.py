@@ -3,8 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
+from specc.ascend.decoder.cache import SLOT_AXIS, SWAPPED, padded_features
 from specc.bundle.ports import part_of, tensor_named, unit_of
 from specc.errors import SpeccError, UsageError
+from specc.ir.limits import LONGEST_TEXT
 from specc.ir.names import fresh
 from specc.runtime.feeds import named_lengths
 from specc.schemas.bundle_pb2 import Bundle, Decoder, Port, Rank, Tensor
@@ -22,6 +24,8 @@ def check_lengths(manifest: Bundle, dims: Mapping[str, int], longest: int) -> No
         raise UsageError(f'--max-length chooses every length but the batch, so leave out "{others[0]}"')
     if longest < 2:
         raise UsageError(f"the longest text must have 2 tokens or more, not {longest}")
+    if longest > LONGEST_TEXT:
+        raise UsageError(f"the longest text can have {LONGEST_TEXT} tokens at most, not {longest}")
     if new.size:
         raise SpeccError("this bundle takes a fixed number of tokens", "compile it with that length left symbolic")
     limits = (manifest.decoder.longest, *(need.at_most for need in manifest.requires if need.dim != batch.symbol))
@@ -62,22 +66,40 @@ def span_manifest(manifest: Bundle, longest: int) -> Bundle:
     changed.CopyFrom(manifest)
     taken = dict.fromkeys((tensor.name for tensor in (*manifest.inputs, *manifest.outputs)), 0)
     names: dict[str, Any] = {field: fresh(taken, f"specc.{field}") for field in ("span", "best_scores", "best_places")}
-    caches = [Decoder.Cache(past=it.past, present=it.present, axis=it.axis, is_shared=True) for it in old.caches]
+    caches = [Decoder.Cache(past=it.past, present=it.present, axis=SLOT_AXIS, is_shared=True) for it in old.caches]
     changed.decoder.CopyFrom(Decoder(tokens=old.tokens, logits=old.logits, caches=caches, longest=longest, **names))
     tokens, span = tensor_named(manifest.inputs, old.tokens), changed.decoder.span
     inputs = [tokens, Tensor(name=span, dtype="int32", shape=[tokens.shape[0], Tensor.Length(size=2)])]
-    for cache in old.caches:
-        shape = _cache_shape(manifest, cache, longest)
-        inputs.append(Tensor(name=cache.past, dtype=tensor_named(manifest.inputs, cache.past).dtype, shape=shape))
+    inputs += (_stored_cache(manifest, cache, longest) for cache in old.caches)
     for field in ("inputs", "requires"):
         changed.ClearField(field)
     changed.inputs.extend(inputs)
     changed.requires.extend(need for need in manifest.requires if need.dim == tokens.shape[0].symbol)
+    cached = {name for cache in old.caches for name in (cache.past, cache.present)}
     for rank, before in zip(changed.ranks, manifest.ranks, strict=True):
         rank.ClearField("inputs")
         rank.inputs.extend(port for port in before.inputs if port.name not in (old.mask, old.positions))
         rank.inputs.append(_span_port(span, before, old))
+        for port in (port for port in (*rank.inputs, *rank.outputs) if port.name in cached and port.dims):
+            port.CopyFrom(Port(name=port.name, dims=[port.dims[axis] for axis in SWAPPED]))
     return changed
+
+
+def _stored_cache(manifest: Bundle, cache: Decoder.Cache, slots: int) -> Tensor:
+    shape, dtype = _cache_shape(manifest, cache, slots), tensor_named(manifest.inputs, cache.past).dtype
+    if len(shape) != len(SWAPPED) or cache.axis != SWAPPED[SLOT_AXIS] or not (shape[1].size and shape[3].size):
+        raise SpanError(f'its cache "{cache.past}" is not [batch, heads, tokens, features]')
+    ports = [port for rank in manifest.ranks for port in rank.inputs if port.name == cache.past]
+    shape[3] = Tensor.Length(size=padded_features(dtype, shape[1].size, shape[3].size, ports))
+    return Tensor(name=cache.past, dtype=dtype, shape=[shape[axis] for axis in SWAPPED])
+
+
+def head_sizes(manifest: Bundle, spanned: Bundle) -> dict[str, tuple[int, int]]:
+    """Gives the features of each cache's heads in the bundle, and with the padding that `span_manifest` added."""
+    return {
+        it.past: (_cache_shape(manifest, it, 0)[3].size, tensor_named(spanned.inputs, it.past).shape[3].size)
+        for it in manifest.decoder.caches
+    }
 
 
 def _span_port(name: str, rank: Rank, decoder: Decoder) -> Port:

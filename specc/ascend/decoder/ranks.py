@@ -6,7 +6,14 @@ from collections.abc import Mapping, Sequence
 import onnx
 
 from specc.ascend.chips.target import Target
-from specc.ascend.decoder.interface import SpanError, check_lengths, span_bindings, span_manifest, window_bindings
+from specc.ascend.decoder.interface import (
+    SpanError,
+    check_lengths,
+    head_sizes,
+    span_bindings,
+    span_manifest,
+    window_bindings,
+)
 from specc.ascend.decoder.spans import with_span
 from specc.ascend.decoder.step import make_step
 from specc.ascend.legalise.ranks import Ranks
@@ -41,7 +48,8 @@ class _SpanRanks(Ranks):
         old, self._longest = bundle.manifest.decoder, longest
         if any(it.name == old.logits and len(it.shape) != 3 for it in self.manifest.outputs):
             raise SpanError("it gives logits only for the end of a chunk")
-        self._models = [with_span(self.folder, it.model, old, self.manifest.decoder) for it in self.manifest.ranks]
+        new, sizes = self.manifest.decoder, head_sizes(bundle.manifest, self.manifest)
+        self._models = [with_span(self.folder, it.model, old, new, sizes) for it in self.manifest.ranks]
         self._replaced = old.mask, old.positions
 
     def model(self, bound: Bundle, rank: int) -> onnx.ModelProto:

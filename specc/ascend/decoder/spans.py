@@ -1,10 +1,12 @@
 """A rank's graph with a span for each row in place of its mask and its positions. Its lengths are still symbolic."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 import onnx
 from onnx import TensorProto
 
+from specc.ascend.decoder.cache import take_stored
 from specc.ascend.decoder.interface import SpanError
 from specc.bundle.read import read_graph
 from specc.ir.graph import Graph, Node, Value
@@ -19,10 +21,13 @@ from specc.passes.rewrite import Editor, UnsupportedError, rewrite
 from specc.schemas.bundle_pb2 import Decoder
 
 
-def with_span(folder: Path, file: str, old: Decoder, new: Decoder) -> onnx.ModelProto:
+def with_span(
+    folder: Path, file: str, old: Decoder, new: Decoder, head_sizes: Mapping[str, tuple[int, int]]
+) -> onnx.ModelProto:
     """Every cache is GroupQueryAttention's afterwards, which is told where each row's new tokens start.
 
-    The mask and the positions stay as inputs that only give lengths, until those are bound.
+    The mask and the positions stay as inputs that only give lengths, until those are bound. The caches are taken in
+    their stored layout.
     """
     graph = load_graph(Source(read_graph(folder, file), folder / file), passes=RELOADING)
     if not fuse(graph, old, 0 if old.counts_tokens else new.longest):
@@ -43,6 +48,9 @@ def with_span(folder: Path, file: str, old: Decoder, new: Decoder) -> onnx.Model
     graph.refresh()
     remove_dead_nodes(graph)
     _check_unread(graph, inputs.get(old.mask), list(caches))
+    for past in caches:
+        take_stored(graph, past, *head_sizes[past.name])
+    graph.refresh()
     infer_shapes(graph)
     return write_model(graph, typed=bool)
 

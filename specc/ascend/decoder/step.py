@@ -1,8 +1,11 @@
 """One call of a decoder, with static shapes: it reads its caches, gives their new rows, and ranks the next token."""
 
+from collections.abc import Mapping, Sequence
+
 import numpy as np
 
 from specc.ascend.chips.target import Target
+from specc.ascend.decoder.cache import SLOT_AXIS, AllHeads, as_stored
 from specc.ascend.decoder.spans import last_offsets, positions_of, starts_and_counts
 from specc.ascend.legalise.fused import prompt_attention
 from specc.errors import SpeccError
@@ -23,45 +26,56 @@ def make_step(graph: Graph, decoder: Decoder, width: int, target: Target) -> Non
     infer_shapes(graph)
     if (span := graph.values.get(decoder.span)) is None:
         return
+    stored = {it.present: graph.values[it.past] for it in decoder.caches if it.past in graph.values}
     try:
-        rewrite(graph, lambda emit, node: _attention(emit, node, span, target))
-        for present in (graph.values.get(cache.present) for cache in decoder.caches):
-            if present and present.is_graph_output() and is_empty(present):
-                batch, heads, _, features = lengths(present)
-                nothing = Constant.of(np.empty((batch, heads, width, features), numpy_type(present.dtype)))
-                graph.replace_output(present, graph.values[Editor(graph).weight(present.name, nothing)])
+        rewrite(graph, lambda emit, node: _attention(emit, node, span, stored, target))
+        for present in (value for value in graph.outputs if value.name in stored and is_empty(value)):
+            batch, _, heads, features = lengths(stored[present.name])
+            nothing = Constant.of(np.empty((batch, width, heads, features), numpy_type(present.dtype)))
+            graph.replace_output(present, graph.values[Editor(graph).weight(present.name, nothing)])
         if decoder.logits in (value.name for value in graph.outputs):
             _rank_candidates(graph, decoder, span)
     except UndecidableError:
         raise SpeccError("a shape in this decoder's attention or head is known only at run time") from None
 
 
-def _attention(emit: Editor, node: Node, span: Value, target: Target) -> list[str] | None:
-    """The cached and the new keys meet only in the softmax, so that the cache is never copied."""
+def _attention(emit: Editor, node: Node, span: Value, stored: Mapping[str, Value], target: Target) -> list[str] | None:
+    """Rewrites GroupQueryAttention so that it gives only the new rows. `stored` has the cache of each `present`."""
     if node.op != "GroupQueryAttention":
         return None
-    grouped, like = Grouped(emit, node), node.input()
-    (past_key, past_value), length = (node.input(index) for index in (PAST_KEY, PAST_VALUE)), grouped.length
-    slots = lengths(past_key)[2]
+    grouped, caches = Grouped(emit, node), [stored[node.output(index).name] for index in (1, 2)]
+    slots, offsets = lengths(caches[0])[SLOT_AXIS], np.arange(grouped.length)
     for index in (index for index in (COS, SIN) if node.has_input(index)):
         table = emit.op("Slice", node.input(index).name, starts=[0], ends=[slots], axes=[0])
         node.replace_input_with(index, emit.value(table))
-    query, key, value = grouped.operands(positions_of(emit, span.name, emit.constant(np.arange(length), INDEX)))
-    if attended := prompt_attention(
-        emit,
-        node,
-        grouped,
-        [query, key, value],
-        lambda: _visible(emit, grouped, span, slots, np.arange(length)[:, None]),
-        target,
-    ):
-        return [grouped.merged(attended), key, value]
-    scores = emit.op("Concat", grouped.scores(query, past_key.name), grouped.scores(query, key), axis=3)
-    visible = _visible(emit, grouped, span, slots, grouped.offsets)
-    weights = grouped.weights(emit.op("Where", visible, scores, emit.like(like, -np.inf)), slots + length)
-    old, new = emit.ops(2, "Split", weights, axis=3, split=[slots, length])
-    attended = emit.op("Add", emit.op("MatMul", old, past_value.name), emit.op("MatMul", new, value))
-    return [grouped.merged(attended), key, value]
+    operands = grouped.operands(positions_of(emit, span.name, emit.constant(offsets, INDEX)))
+    attended = prompt_attention(
+        emit, node, grouped, operands, lambda: _visible(emit, grouped, span, slots, offsets[:, None]), target
+    )
+    if attended is None:
+        visible = _visible(emit, grouped, span, slots, grouped.offsets)
+        attended = _plain_attention(emit, node, grouped, operands, caches, visible)
+    rows = (as_stored(emit, new, grouped.features, cache) for new, cache in zip(operands[1:], caches, strict=True))
+    return [grouped.merged(attended), *rows]
+
+
+def _plain_attention(
+    emit: Editor, node: Node, grouped: Grouped, operands: Sequence[str], caches: Sequence[Value], visible: str
+) -> str:
+    """The cached and the new keys meet only in the softmax. Only a prompt's chunk has the cache transposed for it."""
+    (query, key, value), slots = operands, lengths(caches[0])[SLOT_AXIS]
+    all_heads = AllHeads(emit, caches[0], caches[1], len(grouped.offsets), grouped.features)
+    reads_stored = 1 in (grouped.length, grouped.kv_heads)
+    if reads_stored:
+        cached = grouped.capped(all_heads.scores(query))
+    else:
+        cached = grouped.scores(query, node.input(PAST_KEY).name)
+    scores = emit.op("Concat", cached, grouped.scores(query, key), axis=3)
+    scores = emit.op("Where", visible, scores, emit.like(node.input(), -np.inf))
+    weights = grouped.weights(scores, slots + grouped.length)
+    old, new = emit.ops(2, "Split", weights, axis=3, split=[slots, grouped.length])
+    earlier = all_heads.attended(old) if reads_stored else emit.op("MatMul", old, node.input(PAST_VALUE).name)
+    return emit.op("Add", earlier, emit.op("MatMul", new, value))
 
 
 def _visible(emit: Editor, grouped: Grouped, span: Value, slots: int, offsets: Array) -> str:
@@ -93,7 +107,8 @@ def _rank_candidates(graph: Graph, decoder: Decoder, span: Value) -> None:
     batch, _, vocabulary = lengths(logits)
     if vocabulary:
         scores = emit.reshape(logits.name, [batch, vocabulary])
-        scores = emit.op("Where", emit.op("IsNaN", scores), emit.like(logits, np.inf), scores)  # so that it is noticed
+        # A NaN must rank first, so that the sampler notices it. IsNaN has no AI Core kernel on some chips.
+        scores = emit.op("Where", emit.op("Equal", scores, scores), scores, emit.like(logits, np.inf))
         best = emit.ops(2, "TopK", scores, K=[min(_CANDIDATES, vocabulary)], axis=1)
         for name, value in zip((decoder.best_scores, decoder.best_places), map(emit.value, best), strict=True):
             graph.rename(value, name)

@@ -20,10 +20,12 @@ HCCL_TYPES = {
 }  # fmt: skip
 HCCL_REDUCTIONS = {"sum": 0, "prod": 1, "max": 2, "min": 3}
 HOST_TO_DEVICE, DEVICE_TO_HOST, DEVICE_TO_DEVICE = 1, 2, 3
+COPY_ALIGNMENT = 64  # bytes, for both addresses of a queued copy on the device
 STOP_ON_FAILURE = 1
 STREAM_TIMED_OUT = 507046
-LOAD_TYPE, MODEL_PATH, WORKSPACE_ADDRESS, WORKSPACE_SIZE = 1, 2, 7, 8  # of aclmdlConfigAttr
-FROM_FILE_WITH_MEMORY = 2
+LOAD_TYPE, MODEL_PATH, WORKSPACE_ADDRESS, WORKSPACE_SIZE, OPTIMISE_WORKSPACE = 1, 2, 7, 8, 13  # of aclmdlConfigAttr
+FROM_FILE, FROM_FILE_WITH_MEMORY = 1, 2
+WITHOUT_INPUTS_AND_OUTPUTS = 1
 HUGE_PAGES_FIRST = 0
 DDR, HBM = 0, 1
 ROOT_INFO_BYTES = 4108
@@ -52,7 +54,6 @@ _ACL: _Signatures = {
     "aclrtMemcpyAsync": (_STATUS, c_void_p, c_size_t, c_void_p, c_size_t, c_int, c_void_p),
     "aclrtGetMemInfo": (_STATUS, c_int, POINTER(c_size_t), POINTER(c_size_t)),
     "aclmdlQuerySize": (_STATUS, c_char_p, POINTER(c_size_t), POINTER(c_size_t)),
-    "aclmdlLoadFromFileWithMem": (_STATUS, c_char_p, POINTER(c_uint32), c_void_p, c_size_t, c_void_p, c_size_t),
     "aclmdlCreateConfigHandle": (c_void_p,),
     "aclmdlSetConfigOpt": (_STATUS, c_void_p, c_int, c_void_p, c_size_t),
     "aclmdlSetExternalWeightAddress": (_STATUS, c_void_p, c_char_p, c_void_p, c_size_t),

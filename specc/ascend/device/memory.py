@@ -141,6 +141,13 @@ class Device:
         self._copy(array.ctypes.data, buffer.address, array.nbytes, libraries.DEVICE_TO_HOST)
         return array
 
+    def copy(self, target: int, source: int, size: int) -> None:
+        """Copies on the device, after all earlier work. Only a copy between aligned addresses can be queued."""
+        if target % libraries.COPY_ALIGNMENT or source % libraries.COPY_ALIGNMENT:
+            self._copy(target, source, size, libraries.DEVICE_TO_DEVICE)
+        else:
+            self.queue(self.acl.aclrtMemcpyAsync, target, size, source, size, libraries.DEVICE_TO_DEVICE)
+
     def close(self) -> None:
         if self._context:
             with self.held:

@@ -15,6 +15,7 @@ from specc.ascend.device.memory import Buffer, Device, byte_size, padded
 from specc.ascend.package.built import host_cpu_of, model_path, shared_weights
 from specc.ascend.package.read import MODELS, RankHome, model_inputs, shape_of
 from specc.ascend.package.script import SCRIPT
+from specc.ascend.package.workspace import Workspace, best_shared_bytes, port_bytes
 from specc.errors import OutsideError, SpeccError, warn
 from specc.schemas.bundle_pb2 import Tensor
 from specc.schemas.package_pb2 import Package
@@ -34,7 +35,7 @@ class Model(NamedTuple):
 
 
 class Models:
-    """They run one at a time, so they share one workspace, which is made for the largest before any is loaded."""
+    """A rank's models. The workspace that they may share is allocated before any is loaded."""
 
     def __init__(self, device: Device, home: RankHome) -> None:
         self._device, self._home = device, home
@@ -43,7 +44,8 @@ class Models:
         self._weights: dict[Path, Buffer] = {}
         family_of(home.package.soc).check_streams(len(self._paths))
         device.enter()
-        self._workspace_size = max(map(self._work_size, self._paths.values()))
+        self._needs = {segment.name: self._workspace_of(segment) for segment in home.segments}
+        self._workspace_size = best_shared_bytes(self._needs.values())
         self._workspace = device.allocate(self._workspace_size) if self._workspace_size else None
         self._shares = home.package.shares_constants and device.acl.has("aclmdlSetExternalWeightAddress")
         if home.package.shares_constants and not self._shares:
@@ -51,13 +53,9 @@ class Models:
 
     def load(self, segment: Package.Segment) -> Model:
         if segment.name not in self._loaded:
-            acl, path, identifier = self._device.acl, self._paths[segment.name], c_uint32()
+            acl, path = self._device.acl, self._paths[segment.name]
             self._device.enter()
-            if self._shares:
-                self._load_sharing(segment, identifier)
-            else:
-                workspace = self._workspace, self._workspace_size
-                acl.aclmdlLoadFromFileWithMem(os.fsencode(path), byref(identifier), *workspace, None, 0)
+            identifier = self._load(segment)
             self._device.held.callback(acl.aclmdlUnload, identifier)
             description = acl.aclmdlCreateDesc()
             try:
@@ -69,25 +67,32 @@ class Models:
             self._loaded[segment.name] = Model(segment.name, identifier.value, takes, gives)
         return self._loaded[segment.name]
 
-    def _work_size(self, path: Path) -> int:
+    def _workspace_of(self, segment: Package.Segment) -> Workspace:
         work, weights = c_size_t(), c_size_t()
-        self._device.acl.aclmdlQuerySize(os.fsencode(path), byref(work), byref(weights))
-        return work.value
+        self._device.acl.aclmdlQuerySize(os.fsencode(self._paths[segment.name]), byref(work), byref(weights))
+        return Workspace(max(work.value - port_bytes(segment), 0), work.value)
 
-    def _load_sharing(self, segment: Package.Segment, identifier: c_uint32) -> None:
-        """ATC names each weight's file after its contents, so models that have one in common get one address."""
-        acl = self._device.acl
-        options = {
-            libraries.LOAD_TYPE: c_size_t(libraries.FROM_FILE_WITH_MEMORY),
-            libraries.MODEL_PATH: c_char_p(os.fsencode(self._paths[segment.name])),
-            libraries.WORKSPACE_ADDRESS: c_void_p(self._workspace),
-            libraries.WORKSPACE_SIZE: c_size_t(self._workspace_size),
+    def _load_options(self, segment: Package.Segment) -> dict[int, Any]:
+        path: dict[int, Any] = {libraries.MODEL_PATH: c_char_p(os.fsencode(self._paths[segment.name]))}
+        if self._workspace and self._needs[segment.name].shared <= self._workspace_size:
+            return path | {
+                libraries.LOAD_TYPE: c_size_t(libraries.FROM_FILE_WITH_MEMORY),
+                libraries.WORKSPACE_ADDRESS: c_void_p(self._workspace),
+                libraries.WORKSPACE_SIZE: c_size_t(self._workspace_size),
+            }
+        return path | {
+            libraries.LOAD_TYPE: c_size_t(libraries.FROM_FILE),
+            libraries.OPTIMISE_WORKSPACE: c_size_t(libraries.WITHOUT_INPUTS_AND_OUTPUTS),
         }
+
+    def _load(self, segment: Package.Segment) -> c_uint32:
+        """ATC names each weight's file after its contents, so models that have one in common get one address."""
+        acl, options, identifier = self._device.acl, self._load_options(segment), c_uint32()
         handle = acl.aclmdlCreateConfigHandle()
         try:
             for option, value in options.items():
                 acl.aclmdlSetConfigOpt(handle, option, byref(value), sizeof(value))
-            for path in shared_weights(self._home.folder, segment):
+            for path in shared_weights(self._home.folder, segment) if self._shares else ():
                 if path not in self._weights:
                     self._weights[path] = self._device.upload(np.fromfile(path, np.uint8))
                 weight = self._weights[path]
@@ -95,6 +100,7 @@ class Models:
             acl.aclmdlLoadWithConfig(handle, byref(identifier))
         finally:
             acl.aclmdlDestroyConfigHandle(handle)
+        return identifier
 
 
 class Launch:

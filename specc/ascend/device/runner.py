@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from specc.ascend.device.libraries import ACL_TYPES, DEVICE_TO_DEVICE
+from specc.ascend.device.libraries import ACL_TYPES
 from specc.ascend.device.memory import Buffer, Device, byte_size
 from specc.ascend.device.models import Launch, Models
 from specc.ascend.package.read import PackagedSegment
@@ -55,9 +55,7 @@ class AclRunner:
         device.enter()
         source = device.resident(source)
         for start, first, length in stretches:
-            written, read = target.address + start * width, source.address + first * width
-            room = (target.size - start) * width
-            device.queue(device.acl.aclrtMemcpyAsync, written, room, read, length * width, DEVICE_TO_DEVICE)
+            device.copy(target.address + start * width, source.address + first * width, length * width)
 
     def wait(self) -> None:
         self._device.wait()

@@ -15,7 +15,7 @@ from specc.runtime.transfers import check_transfer, rehearse
 from specc.schemas.bundle_pb2 import Tensor
 from specc.schemas.package_pb2 import Package
 
-FORMAT = 2
+FORMAT = 3
 SEGMENTS = "segments"
 CONSTANTS = "constants"  # tensors that a collective or the caller takes as they are stored
 HOST = "host"  # what ATC cannot take

@@ -104,7 +104,8 @@ def export(
         dim: The size of each symbolic dimension. Lists of sizes pair up by position, and give a variant each.
         input_shape: Whole shapes of inputs, as another way to give sizes.
         max_length: For a decoder, the most tokens of a prompt and its answer. It chooses every size but the batch.
-        precision: As ATC's `--precision_mode_v2`. By default `origin` from the 910B1 on, and `fp16` before.
+        precision: As ATC's `--precision_mode_v2`. By default `origin` from the 910B1 on, and `fp16` before or
+            with `aipp`.
         keep_dtype: Globs of further nodes that must not compute in float16.
         keep_dtype_from: Inputs of the bundle, as arrays or an `.npz` file. Nodes that near float16's limit are kept.
         weights: `inputs` or `constants`. By default inputs for a decoder, where the chip reads them as fast.
@@ -126,12 +127,12 @@ def export(
     manifest, ranks = program.manifest, Ranks(program.folder, program.manifest)
     bindings = [named_lengths(manifest, dims, input_shape) for dims in bindings]
     opset = min(ranks.newest_opset(), FUSING_OPSET if fuse else DEFAULT_OPSET) if opset is None else opset
-    target = target_for(soc, len(manifest.ranks), precision, opset)
+    target = target_for(soc, len(manifest.ranks), precision, opset, has_aipp=aipp is not None)
     room = parse_bytes(memory) if memory is not None else (target.family.gibibytes or math.inf) * 2**30
     sample = None if keep_dtype_from is None else given_inputs([program], keep_dtype_from)[1]
     target = replace(
         target,
-        flags=common_flags(target.devices, host_cpu, _listed(atc_flags)),
+        flags=common_flags(target, host_cpu, _listed(atc_flags)),
         keeps=chosen_nodes(program, _listed(keep_dtype), sample),
     )
     if max_length is not None:

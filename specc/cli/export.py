@@ -40,7 +40,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--max-length", type=positive, metavar="N", help="for a decoder, the most tokens of a prompt and its answer"
     )
     parser.add_argument(
-        "--precision", metavar="MODE", help="ATC's precision_mode_v2 (origin from the 910B1 on, or fp16)"
+        "--precision",
+        metavar="MODE",
+        help="ATC's precision_mode_v2 (origin from the 910B1 on; fp16 before, or with --aipp)",
     )
     parser.add_argument(
         "--keep-dtype", action="append", default=[], metavar="GLOB", help="keep these nodes out of float16"

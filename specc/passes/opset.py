@@ -13,6 +13,7 @@ from onnx import TensorProto, defs, helper
 from specc.errors import SpeccError
 from specc.ir.graph import Graph, Node, Value
 from specc.ir.huawei import is_integer_product
+from specc.ir.infer.kernels import can_load
 from specc.ir.schema import input_positions, is_unchanged, schema_of
 from specc.ir.write import write_attributes
 from specc.layout.size import UndecidableError, product
@@ -82,6 +83,21 @@ def convert(emit: Editor, node: Node, inputs: Sequence[str] | None = None, **cha
     wanted = [index for index, value in enumerate(node.writes) if value and value.is_read]
     count = len(node.writes) if new.max_output > len(new.outputs) else max(new.min_output, max(wanted, default=0) + 1)
     return emit.ops(count, node.op, *operands[: new.max_input], **(parameters | changes))
+
+
+def check_moved(nodes: Sequence[Node], source: Node) -> None:
+    """Raises an `OpsetError` unless the nodes that were written for `source` are valid, and run wherever it ran.
+
+    An opset may allow a type for which onnxruntime has a kernel or a function body only in another.
+    """
+    for node in nodes:
+        schema = None if node.domain or is_integer_product(node) else schema_of(node.op, node.opset)
+        if schema is None or node.subgraphs:
+            continue
+        _check_types(node, schema, node.opset)
+        if not can_load(node) and can_load(source):
+            types = " and ".join(dict.fromkeys(value.type_name for value in node.operands))
+            raise OpsetError(f"needs {node.op} of {types}, which onnxruntime cannot run in opset {node.opset}")
 
 
 def _carried_over(node: Node, name: str, attribute: Any, old: defs.OpSchema, opset: int) -> Any:
@@ -161,9 +177,14 @@ def _top_k(emit: Editor, node: Node) -> list[str]:
     return convert(emit, node, k=None, K=[node.attrs["k"]]) if "k" in node.attrs else convert(emit, node)
 
 
+def is_training(dropout: Node) -> bool:
+    """Tells whether a Dropout may drop anything."""
+    return dropout.has_input(2) and (dropout.input(2).known is None or bool(dropout.parameter("training_mode")))
+
+
 @_conversion("Dropout")
 def _dropout(emit: Editor, node: Node) -> list[str]:
-    if node.has_input(2) and (node.input(2).known is None or node.parameter("training_mode")):
+    if is_training(node):
         return convert(emit, node)
     mask = node.writes[1] if len(node.writes) > 1 else None
     return [node.input().name, emit.filled(1, mask.dtype, mask.dims) if mask and mask.is_read else ""]

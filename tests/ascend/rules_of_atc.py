@@ -35,19 +35,38 @@ def violations(path):
             yield f"E19999: {helper.printable_node(node)} is refused or misread"
 
 
-def kernel_violations(model, soc, precision):
-    """Of Huawei's fused operators, for which ATC needs an AI Core kernel. The shapes are known of inputs only."""
-    types = {info.name: info.type.tensor_type for info in model.graph.input}
-    for node in (node for node in model.graph.node if node.op_type.startswith("NPU") and node.input[0] in types):
-        first = types[node.input[0]]
-        is_half = first.elem_type != onnx.TensorProto.FLOAT or precision == "fp16"
-        has_kernel = {
-            "NPUPromptFlashAttention": is_half,
-            "NPURotaryMul": first.shape.dim[-1].dim_value % 64 == 0,
-            "NPUWeightQuantBatchMatmulV2": is_half and "910" in soc,
-        }
-        if not has_kernel.get(node.op_type, True):
+def is_before_a2(soc):
+    return bool(re.fullmatch(r"Ascend(310.*|910(Pro|Premium)?[AB])", soc))
+
+
+def kernel_violations(model, soc, precision, kept=()):
+    """Finds the nodes that have neither an AI Core nor an AI CPU kernel, among those whose types ONNX can infer."""
+    inferred = onnx.shape_inference.infer_shapes(model).graph
+    types = {info.name: info.type.tensor_type for info in (*inferred.input, *inferred.value_info, *inferred.output)}
+    only_half = {"GRU", *(["MaxPool", "LSTM"] if is_before_a2(soc) else [])}
+    only_half |= {"Conv", "ConvTranspose"} if is_before_a2(soc) and "310B" not in soc else set()
+    for node in (node for node in model.graph.node if node.input and node.input[0] in types):
+        first, narrows = types[node.input[0]], precision not in ("origin", "mixed_bfloat16") and node.name not in kept
+        is_half = first.elem_type != onnx.TensorProto.FLOAT or narrows
+        if node.op_type == "NPURotaryMul":
+            has_kernel = first.shape.dim[-1].dim_value % 64 == 0
+        elif node.op_type == "NPUPromptFlashAttention":  # a 310P takes no pse_shift
+            has_kernel = is_half and (not is_before_a2(soc) or len(node.input) == 3)
+        elif node.op_type == "NPUWeightQuantBatchMatmulV2":
+            has_kernel = is_half and not is_before_a2(soc)
+        elif node.op_type == "MaxPool" and first.elem_type in (onnx.TensorProto.INT8, onnx.TensorProto.UINT8):
+            has_kernel = False
+        else:
+            has_kernel = is_half or node.op_type not in only_half
+        if not has_kernel:
             yield f"EZ3002: no kernel for {node.name}"
+
+
+def aipp_violations(input_format, precision):
+    if input_format not in ("NCHW", "NHWC"):
+        yield "E10016: Aipp takes NCHW or NHWC"
+    if precision in ("origin", "mixed_bfloat16"):
+        yield "EZ3002: Aipp has no kernel that gives float32"
 
 
 def _tensor_violations(graph, inferred):
@@ -80,10 +99,17 @@ def _is_read_correctly(node):
         "GatherND": not given.get("batch_dims"),
         "Gemm": operands == 3 or given.get("alpha", 1) == 1,
         "LayerNormalization": operands == 3,
-        "MaxPool": len(node.output) == 1 and not given.get("storage_order"),
+        "AveragePool": given.get("auto_pad") != b"SAME_LOWER",
+        "Dropout": operands < 3,
+        "MaxPool": len(node.output) == 1
+        and not (given.get("storage_order") or given.get("auto_pad") == b"SAME_LOWER")
+        and (set(given.get("dilations", [1])) == {1} or len(given["dilations"]) == 3),
+        "NPUPromptFlashAttention": operands == len(node.input) and operands in (3, 5, 7, 9, 12),
         "Resize": len(node.input) >= 3
         and not (given.get("antialias") or "axes" in given)
+        and (given.get("mode") != b"cubic" or (given["cubic_coeff_a"], given["exclude_outside"]) == (-0.75, 0))
         and (given.get("mode") != b"nearest" or given.get("nearest_mode") == b"floor"),
+        "RoiAlign": given.get("mode") != b"max",
         "Split": "split" in given or operands == 2,
         "Transpose": "perm" in given,
     }

@@ -1,6 +1,8 @@
 """Decoders that `--max-length` exports."""
 
 import json
+import math
+import shutil
 import warnings
 from collections import Counter
 
@@ -11,10 +13,14 @@ import xxhash
 from onnx import numpy_helper
 
 import specc
-from specc.ascend.device.memory import Device
+from specc.api.probe.cases import CASES
+from specc.ascend.decoder.cache import padded_features
 from specc.cli import main
+from specc.schemas.bundle_pb2 import Port
 from tests.ascend.helpers import SOC, assert_released, build_quickly, calls, compiled, model, ops
-from tests.decoders import PROMPTS, VOCABULARY, assert_greedy, grouped, in_float16, plain
+from tests.ascend.stand_ins.models import shape
+from tests.decoders import DEPTH, PROMPTS, VOCABULARY, assert_greedy, grouped, in_float16, plain
+from tests.release.test_second_release import DECODER, KEPT, PROMPT
 from tests.runtime.bundles import edit_manifest
 
 pytestmark = pytest.mark.filterwarnings("ignore:HCCL joins", "ignore:.*fewer heads")
@@ -43,7 +49,7 @@ def test_any_prompt_that_fits_gives_the_source_s_tokens(tmp_path, source, plan, 
     assert not list(package.glob("host/*"))
     assert_greedy(source, PROMPTS + LONG, answers(package, PROMPTS + LONG))
     assert specc.verify(package, source).error < 1e-5
-    with pytest.raises(specc.SpeccError, match="137"):
+    with pytest.raises(specc.SpeccError, match="137 that the package was exported for"):
         answers(package, LONG[-1], 8)
 
 
@@ -69,13 +75,14 @@ def test_builds_and_weights_do_not_grow_with_layers_or_ranks(tmp_path):
     assert stored <= sum(len(tensor.raw_data) for tensor in grouped(9, heads=8, kv_heads=8).graph.initializer)
 
 
-def test_no_model_gives_or_joins_a_whole_cache(tmp_path):
+def test_a_token_s_model_only_multiplies_by_its_caches(tmp_path):
     package = compiled(tmp_path, plain(), max_length=77).path
-    for path in package.glob("segments/*.onnx"):
-        graph = onnx.shape_inference.infer_shapes(onnx.load(path)).graph
-        caches = {info.name for info in graph.input if 77 in [dim.dim_value for dim in info.type.tensor_type.shape.dim]}
-        assert len(caches) == 4
-        assert {node.op_type for node in graph.node if caches & set(node.input)} == {"MatMul", "Transpose"}
+    graphs = (onnx.shape_inference.infer_shapes(onnx.load(path)).graph for path in package.glob("segments/*.onnx"))
+    (graph,) = (graph for graph in graphs if [1, 1, 2, DEPTH] in map(shape, graph.output))
+    whole = {info.name for info in (*graph.input, *graph.value_info) if math.prod(shape(info)) == 77 * 2 * DEPTH}
+    readers = [node for node in graph.node if whole & set(node.input)]
+    assert Counter(node.op_type for node in readers) == {"Reshape": 4, "Transpose": 2, "MatMul": 4}
+    assert [node.attribute[0].ints for node in readers if node.op_type == "Transpose"] == [[0, 2, 1]] * 2
 
 
 @pytest.mark.parametrize("soc", [SOC, "Ascend310P3"])
@@ -110,23 +117,32 @@ def test_a_pipeline_verifies_on_npus(npus, tmp_path):
     assert_released(npus, 2)
 
 
-def test_the_reported_memory_is_what_the_runtime_allocates(npus, tmp_path, monkeypatch):
-    exported, sizes, allocate = compiled(tmp_path, grouped(4), max_length=500), [], Device.allocate
-    monkeypatch.setattr(Device, "allocate", lambda device, size: sizes.append(size) or allocate(device, size))
-    answers(build_quickly(exported.path), LONG[-1], opening={"backend": "ascend"})
-    segments = json.loads((exported.path / "manifest.json").read_text())["segments"]
-    workspace = max(int(segment["work_bytes"]) for segment in segments)
-    graphs = sum(path.stat().st_size for path in exported.path.glob("segments/*.onnx"))
-    assert exported.memory - workspace - graphs == pytest.approx(sum(sizes[1:]), rel=0.01)  # the first is the workspace
+def test_a_row_s_token_is_one_aligned_copy_for_each_cache(npus, tmp_path):
+    """Three float16 heads of 48 take 288 bytes, which no queued copy can step over."""
+    source = CASES["slots"].model()
+    package = build_quickly(compiled(tmp_path, source, max_length=20, dim={"batch": 3}).path)
+    assert_greedy(source, PROMPTS, answers(package, PROMPTS, 4, {"backend": "ascend"}), 1e-2)
+    assert calls(npus).count("aclrtMemcpyAsync") == 4 * 3 * 2  # calls, rows, caches
+    assert_released(npus, 1)
 
 
-def test_what_cannot_fit_is_refused(tmp_path):
-    needed = compiled(tmp_path, grouped(), max_length=200).memory
-    assert compiled(tmp_path, grouped(), max_length=200, memory=needed).memory == needed
-    with pytest.raises(specc.SpeccError, match=r"(?s)rank 0 needs .* are weights.*more devices"):
-        compiled(tmp_path, grouped(), max_length=201, memory=needed)
-    with pytest.raises(specc.SpeccError, match="its NPU has 8"):
-        compiled(tmp_path, model("g (float[N] x) => (float[N] y) { y = Relu(x) }"), soc="Ascend310", dim={"N": 1 << 30})
+def test_padding_aligns_the_slots_of_every_rank():
+    def padded(heads, ranks, features):
+        split = (Port.Dimension(factors=[Port.Factor(count=ranks, index=rank)]) for rank in range(ranks))
+        return padded_features("float16", heads, features, [Port(dims=[{}, it, {}, {}]) for it in split])
+
+    assert [padded(8, ranks, 80) for ranks in (1, 4, 8, 3)] == [80, 80, 96, 96]
+    assert [padded(2, 2, features) for features in (16, 48, 64, 112)] == [32, 64, 64, 128]
+
+
+def test_a_package_of_format_2_still_generates_on_npus(npus, tmp_path, capfd):
+    """Its cache has heads first, and rows that are not aligned."""
+    package, prompt = shutil.copytree(KEPT / "package", tmp_path / "package"), ",".join(map(str, PROMPT))
+    build_quickly(package)
+    flags = ["--backend", "ascend", "--token-ids", prompt, "--max-new-tokens", "4", "--json"]
+    assert main(["generate", str(package), *flags]) == 0
+    assert_greedy(onnx.load(DECODER), [PROMPT], json.loads(capfd.readouterr().out)["tokens"])
+    assert_released(npus, 2)
 
 
 @pytest.mark.parametrize("op", ["TopK", "Less"])
@@ -167,6 +183,17 @@ def test_a_nan_among_the_logits_is_not_passed_over(tmp_path):
         answers(compiled(tmp_path, source, max_length=20).path, PROMPTS)
 
 
+def test_a_logit_that_saturates_is_not_passed_over(npus, tmp_path, monkeypatch):
+    monkeypatch.setenv("STAND_IN_SOC", "Ascend310P3")
+    source = in_float16(grouped())
+    (head,) = (tensor for tensor in source.graph.initializer if tensor.name == "head")
+    head.CopyFrom(numpy_helper.from_array(np.sign(numpy_helper.to_array(head)) * np.float16(3e4), "head"))
+    package = build_quickly(compiled(tmp_path, source, max_length=20, soc="Ascend310P3").path)
+    assert "IsNaN" not in ops(package)
+    with pytest.raises(specc.SpeccError, match="best logit is 65504"):
+        answers(package, PROMPTS, opening={"backend": "ascend"})
+
+
 def test_other_attention_keeps_its_own_cache(tmp_path):
     source = plain()
     next(node for node in source.graph.node if node.op_type == "Softmax").op_type = "Hardmax"
@@ -181,6 +208,7 @@ def test_other_attention_keeps_its_own_cache(tmp_path):
     [
         (plain(has_positions=False), {}, "position_ids"),
         (grouped(), {"max_length": 513}, "positions for 512 tokens"),
+        (plain(), {"max_length": 10**12}, "1048576 tokens at most"),
         (grouped(), {"max_length": 1}, "2 tokens or more"),
         (grouped(), {"dim": {"seq": 4}}, 'leave out "seq"'),
         (model("g (float[N] x) => (float[N] y) { y = Relu(x) }"), {}, "no decoder"),

@@ -113,7 +113,7 @@ def test_an_operator_of_another_opset_suggests_it(tmp_path):
 
 def test_random_numbers_are_drawn_in_every_call(npus, tmp_path):
     source = model("g () => (float[8] y) { y = RandomNormal<shape=[8]>() }")
-    with pytest.warns(specc.SpeccWarning, match="other numbers"):
+    with pytest.warns(specc.SpeccWarning, match="on the host, since it draws random numbers"):
         package = compiled(tmp_path, source).path
     with specc.Session(package, backend="ascend") as session:
         assert (session.run(None, {})[0] != session.run(None, {})[0]).any()

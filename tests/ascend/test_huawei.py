@@ -87,6 +87,12 @@ def test_only_what_atc_accepts_is_fused_and_each_form_is_tried_once(cann, tmp_pa
         assert_greedy(source, PROMPTS, generator.generate(PROMPTS, max_new_tokens=6, ignore_eos=True).tokens, 1e-2)
 
 
+def test_a_310p_has_no_fused_attention(cann, tmp_path):
+    with pytest.warns(specc.SpeccWarning, match="take the place of NPUPromptFlashAttention"):
+        package = compiled(tmp_path, CASES["attention"].model(), soc="Ascend310P3", max_length=96, fuse=True).path
+    assert "NPUPromptFlashAttention" not in ops(package)
+
+
 def test_without_atc_nothing_is_fused(tmp_path):
     with pytest.warns(specc.SpeccWarning, match="no atc here"):
         assert "NPURmsNorm" not in ops(compiled(tmp_path, CASES["norm"].model(), fuse=True).path)
@@ -101,10 +107,10 @@ AIPP = {
 }
 
 
-def with_aipp(folder, settings, plan=None, related="related_input_rank: 1"):
+def with_aipp(folder, settings, plan=None, related="related_input_rank: 1", **options):
     text = f"\ufeff# as Notepad saves it\r\naipp_op {{\r\n aipp_mode : static {related} {settings} }}"
     (folder / "aipp.cfg").write_text(text, encoding="utf-8")
-    return compiled(folder, model(IMAGES), plan, aipp=folder / "aipp.cfg", dim={"N": [2, 4]}).path
+    return compiled(folder, model(IMAGES), plan, aipp=folder / "aipp.cfg", dim={"N": [2, 4]}, **options).path
 
 
 @pytest.mark.parametrize("name", AIPP)
@@ -117,6 +123,13 @@ def test_aipp_takes_bytes_on_an_npu_and_on_a_cpu(npus, tmp_path, name):
         y, _ = results(package, {"x": image, "other": normal(2, 4)}, backend=backend)
         np.testing.assert_array_equal(y, -preprocessed(AIPP[name], image))
     assert specc.verify(with_aipp(tmp_path, AIPP[name], {"dp": 2}), model(IMAGES)).error == 0
+
+
+def test_aipp_builds_with_the_defaults_and_refuses_origin(cann, tmp_path):
+    script = (with_aipp(tmp_path, AIPP["rgb"], build=True) / "build.sh").read_text()
+    assert script.count("--input_format=NCHW") == script.count("--precision_mode_v2=fp16") == 2
+    with pytest.raises(specc.UsageError, match="AIPP gives float16"):
+        with_aipp(tmp_path, AIPP["rgb"], precision="origin")
 
 
 @pytest.mark.parametrize(

@@ -23,11 +23,18 @@ def test_every_case_holds_and_the_report_is_a_profile(npus, probe, tmp_path):
     status, cases, said = probe()
     assert (status, {name: it["verdict"] for name, it in cases.items()}) == (
         0,
-        dict.fromkeys([*CASES, "memory", "timing"], "holds"),
+        dict.fromkeys([*CASES, "overflow", "memory", "workspace", "timing"], "holds"),
     )
     assert "a launch takes" in said and "an AllReduce of 4 B takes" in said
     hardware, built_in = hardware_named(tmp_path / "report.json"), hardware_named("Ascend910B3")
     assert hardware.matrix_flops == built_in.matrix_flops and hardware.inside_host != built_in.inside_host
+
+
+def test_a_chip_that_saturates_has_its_own_verdicts(npus, probe, monkeypatch):
+    monkeypatch.setenv("STAND_IN_SOC", "Ascend310P3")
+    status, cases, _ = probe("overflow", "kernels", "hf32")
+    verdicts = {name: it["verdict"] for name, it in cases.items()}
+    assert (status, verdicts) == (0, {"overflow": "holds", "kernels": "holds", "hf32": "skipped"})
 
 
 def test_a_case_that_fails_ends_only_itself(npus, probe, monkeypatch):

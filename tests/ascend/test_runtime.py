@@ -174,7 +174,8 @@ def test_the_stand_ins_refuse_mistakes(npus):
     acl.aclrtMalloc(byref(address), 8, bindings.HUGE_PAGES_FIRST)
     mistakes = {
         "target && source": lambda: acl.aclrtMemcpy(buffer.address, 256, host.ctypes.data, 256, 1),
-        "kind ==": lambda: acl.aclrtMemcpy(buffer.address, 4, host.ctypes.data, 4, 3),
+        "kind ==": lambda: acl.aclrtMemcpy(buffer.address, 4, host.ctypes.data, 4, 0),
+        "ALIGNMENT": lambda: device.queue(acl.aclrtMemcpyAsync, buffer.address + 8, 4, buffer.address, 4, 3),
         "allocations": lambda: hccl.HcclCommInitRootInfo(1, root_info.ctypes.data, 0, byref(c_void_p())),
         "held == 0": lambda: acl.aclrtResetDevice(0),
     }

@@ -25,6 +25,7 @@ class Case:
     ranks: int = 1
     fused: str = ""  # the operator of Huawei's that it is about
     aipp: str = ""
+    tolerance: float = 1e-2
 
     def model(self) -> onnx.ModelProto:
         model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 17, "com.microsoft": 1]> g {self.text}')
@@ -40,17 +41,20 @@ def _half(*shape: int, seed: int = 0) -> Array:
     return normal(*shape, dtype=np.float16, seed=seed)
 
 
-def _decoder(claim: str, **fields: Any) -> Case:
-    caches = "float16[batch,2,{0},64] {1}_key, float16[batch,2,{0},64] {1}_value"
-    text = f"""(int64[batch,new] ids, int64[batch,total] mask, {caches.format("past", "past")})
+def _decoder(claim: str, heads: int = 2, features: int = 64, **fields: Any) -> Case:
+    """Makes a case of one attention layer, with twice as many heads of queries as it has `heads` of keys."""
+    cache, width = f"float16[batch,{heads},{{0}},{features}] {{1}}", heads * features
+    caches = f"{cache}_key, {cache}_value"
+    text = f"""(int64[batch,new] input_ids, int64[batch,total] attention_mask, {caches.format("past", "past")})
         => (float16[batch,new,96] logits, {caches.format("total", "present")}) {{
-        counts = ReduceSum<keepdims=0>(mask, axis) ends = Sub(counts, axis) last = Cast<to=6>(ends)
-        shape = Shape(mask) width = Gather(shape, one) all = Cast<to=6>(width) x = Gather(table, ids) qkv = MatMul(x, w)
-        y, present_key, present_value = com.microsoft.GroupQueryAttention<num_heads=4, kv_num_heads=2>
+        counts = ReduceSum<keepdims=0>(attention_mask, axis) ends = Sub(counts, axis) last = Cast<to=6>(ends)
+        shape = Shape(attention_mask) width = Gather(shape, one) all = Cast<to=6>(width)
+        x = Gather(table, input_ids) qkv = MatMul(x, w)
+        y, present_key, present_value = com.microsoft.GroupQueryAttention<num_heads={2 * heads}, kv_num_heads={heads}>
             (qkv, "", "", past_key, past_value, last, all)
         logits = MatMul(y, head) }}"""
-    weights = {"table": 8 * _half(96, 64), "w": 3 * _half(64, 512), "head": _half(256, 96), "axis": np.array([1])}
-    return Case(claim, text, weights | {"one": np.array(1)}, **fields)
+    weights = {"table": 8 * _half(96, 64), "w": 3 * _half(64, 4 * width), "head": _half(2 * width, 96)}
+    return Case(claim, text, weights | {"axis": np.array([1]), "one": np.array(1)}, **fields)
 
 
 _CODES = {"codes": np.random.default_rng(0).integers(256, size=(64, 4, 16), dtype=np.uint8), "scales": _half(64, 4)}
@@ -85,10 +89,19 @@ CASES = {
         {"k": np.array([4])},
         inputs={"x": np.arange(32, dtype=np.float32).reshape(2, 16) * 7 % 16},
     ),
-    "overflow": Case(
-        "float16 overflows to infinity, as it is emulated",
-        "(float16[16] x) => (float16[16] y) { y = Mul(x, x) }",
-        inputs={"x": np.arange(16, dtype=np.float16) * 30},
+    "kernels": Case(
+        "convolutions and pools build under the chip's default precision",
+        """(float[1,16,16,16] x) => (float[1,16,3,3] y) { c = Conv(x, w)
+            m = MaxPool<kernel_shape=[2,2], strides=[2,2]>(c)
+            y = AveragePool<kernel_shape=[2,2], strides=[2,2]>(m) }""",
+        {"w": normal(16, 16, 3, 3)},
+    ),
+    "hf32": Case(
+        "--allow_hf32=false keeps a convolution in float32",
+        "(float[1,16,8,8] x) => (float[1,16,6,6] y) { y = Conv(x, w) }",
+        {"w": normal(16, 16, 3, 3)},
+        {"precision": "origin"},
+        tolerance=2e-5,
     ),
     "keep": Case(
         "--keep_dtype keeps a norm in float32 under the precision fp16",
@@ -106,13 +119,19 @@ CASES = {
         "a GRU resets after its linear layer",
         _RECURRENT.format("GRU<hidden_size=16, linear_before_reset=1>"),
         {"w": normal(1, 48, 16), "r": normal(1, 48, 16, seed=1), "b": 8 * normal(1, 96)},
+        {"precision": "fp16"},
     ),
     "int4": Case("4-bit codes are unpacked exactly", _QUANTISED, _CODES),
     "cache": _decoder("rows are copied into a cache in the stream's order", options={"max_length": 96}),
+    "slots": _decoder(
+        "a row's tokens are one copy into a cache whose heads are padded to align it",
+        heads=3,
+        features=48,
+        options={"max_length": 96, "dim": {"batch": 2}},
+    ),
     "aipp": Case(
-        "AIPP converts and normalises as specc computes it",
-        "(float[1,3,16,32] x) => (float[1,4,16,32] y) { y = Conv(x, w) }",
-        {"w": normal(4, 3, 1, 1)},
+        "AIPP converts and normalises as specc computes it, with no convolution after it",
+        "(float[1,3,16,32] x) => (float[1,3,16,32] y) { y = Neg(x) }",
         aipp=_AIPP,
     ),
     "quant": Case(
@@ -152,7 +171,7 @@ CASES = {
         fused="NPURotaryMul",
     ),
     "attention": _decoder(
-        "NPUPromptFlashAttention takes grouped heads and a mask",
+        "NPUPromptFlashAttention takes grouped heads, and a mask after a bias of zeros",
         options={"max_length": 96},
         fused="NPUPromptFlashAttention",
     ),

@@ -35,10 +35,13 @@ from specc.runtime.backends.launch import mpiexec
 HOLDS, FAILS, SKIPPED = "holds", "fails", "skipped"
 
 _SECONDS = 900  # for one build, or one run
-_TOLERANCE = "1e-2"
 _SHARED_WIDTH, _SHARED_VARIANTS = 2048, 4
-_MEMORY_CLAIM = "variants hold such weights only once"
-_TIMING_CLAIM = "launches and AllReduces can be timed"
+_MEASURED = {
+    "overflow": "float16 saturates before the A2, and has infinities and NaN from it on",
+    "memory": "variants hold their constants only once",
+    "workspace": "a model's own workspace has no room for its inputs",
+    "timing": "launches and AllReduces can be timed",
+}
 
 
 class Outcome(NamedTuple):
@@ -68,7 +71,7 @@ class _SkippedError(Exception):
 
 def probe(only: Sequence[str] = ()) -> Report:
     """Runs the cases named, or all."""
-    claims = {name: case.claim for name, case in CASES.items()} | {"memory": _MEMORY_CLAIM, "timing": _TIMING_CLAIM}
+    claims = {name: case.claim for name, case in CASES.items()} | _MEASURED
     if unknown := [name for name in only if name not in claims]:
         raise UsageError(f'there is no case "{unknown[0]}"', nearest(unknown[0], claims))
     parts = examine()
@@ -77,7 +80,12 @@ def probe(only: Sequence[str] = ()) -> Report:
     can_pair = all(it.found for it in parts) and device_count() > 1 and bool(family_of(soc_name()).reduced)
     prober, outcomes = _Prober(soc_name(), 1 + can_pair), []
     trials = {name: partial(prober.prove, case) for name, case in CASES.items()}
-    chosen = trials | {"memory": prober.count_memory, "timing": prober.time}
+    chosen = trials | {
+        "overflow": prober.overflow,
+        "memory": partial(prober.count_memory, "constants"),
+        "workspace": partial(prober.count_memory, "inputs"),
+        "timing": prober.time,
+    }
     chosen = {name: trial for name, trial in chosen.items() if name in only or not only}
     with progress("Probing", len(chosen)) as advance:
         for name, trial in chosen.items():
@@ -107,7 +115,7 @@ class _Prober:
         self.figures: dict[str, float] = {}
 
     def prove(self, case: Case, folder: Path) -> None:
-        package, flags = self._export(case, folder), ["--tolerance", _TOLERANCE]
+        package, flags = self._export(case, folder), ["--tolerance", str(case.tolerance)]
         used = {node.op_type for path in package.glob("segments/*.onnx") for node in onnx.load(path).graph.node}
         if case.fused and case.fused not in used:
             raise _SkippedError("--fuse does not use it here")
@@ -116,22 +124,36 @@ class _Prober:
             flags += ["--inputs", str(folder / "inputs.npz")]
         _run(1, "specc", "verify", str(package), "--model", str(folder / "model.onnx"), "--backend", "ascend", *flags)
 
-    def count_memory(self, folder: Path) -> None:
+    def overflow(self, folder: Path) -> None:
+        text = "(float16[16] x, float16[16] d) => (float16[16] y) { y = Div(x, d) }"
+        package, inputs, outputs = self._export(Case("", text), folder), folder / "x.npz", folder / "y.npz"
+        x, divisors = np.resize(np.float16([6e4, -6e4, 0, 1]), 16), np.resize(np.float16([0.5, 0.5, 0, 0.5]), 16)
+        np.savez(inputs, x=x, d=divisors)
+        _run(1, "specc", "run", str(package), "--backend", "ascend", "--inputs", str(inputs), "-o", str(outputs))
+        expected = np.array([np.inf, -np.inf, np.nan, 2], np.float16)
+        expected = np.nan_to_num(expected) if family_of(self.soc).saturates else expected
+        with np.load(outputs) as results:
+            if not np.array_equal(found := results["y"][:4], expected, equal_nan=True):
+                raise SpeccError(f"the quotients are {found.tolist()}, not {expected.tolist()}")
+
+    def count_memory(self, weights: str, folder: Path) -> None:
         weight, rows = normal(_SHARED_WIDTH, _SHARED_WIDTH), [16 * n for n in range(1, _SHARED_VARIANTS + 1)]
         text = f"(float[n,{_SHARED_WIDTH}] x) => (float[n,{_SHARED_WIDTH}] y) {{ y = MatMul(x, w) }}"
-        package = self._export(Case(_MEMORY_CLAIM, text, {"w": weight}, {"dim": {"n": rows}}), folder)
+        package = self._export(Case("", text, {"w": weight}, {"dim": {"n": rows}, "weights": weights}), folder)
         if (loaded := _measured(1, package)["loaded"]) >= 2 * weight.nbytes:
             raise SpeccError(f"{len(rows)} variants of a weight of {weight.nbytes} bytes took {loaded}")
 
     def time(self, folder: Path) -> None:
         target, atc = target_for(self.soc, self._devices), find_atc()
         assert atc is not None
-        write_timing_package(folder, replace(target, flags=common_flags(self._devices, None, ())), atc, _SECONDS)
+        write_timing_package(folder, replace(target, flags=common_flags(target, None, ())), atc, _SECONDS)
         self.figures = _measured(self._devices, folder, "--time")
 
     def _export(self, case: Case, folder: Path) -> Path:
         if case.ranks > self._devices:
             raise _SkippedError("it needs two NPUs, HCCL and MPI")
+        if case.options.get("precision") == "origin" != family_of(self.soc).precision:
+            raise _SkippedError("this chip computes it only in float16")
         onnx.save(case.model(), folder / "model.onnx")
         (folder / "aipp.cfg").write_text(case.aipp)
         options = {"fuse": bool(case.fused), "aipp": folder / "aipp.cfg" if case.aipp else None, **case.options}

@@ -1,10 +1,11 @@
-"""The operators that ATC parses, from operators.json."""
+"""The operators that ATC parses, and the kernels that each chip has for them, from operators.json."""
 
 import json
 from functools import cache
 from importlib import resources
-from typing import Any
+from typing import Any, NamedTuple
 
+from specc.ascend.device.libraries import ACL_TYPES
 from specc.ir.huawei import HUAWEI
 from specc.ir.schema import schema_of
 from specc.passes.rewrite import UnsupportedError
@@ -19,10 +20,23 @@ def parsed_opsets(op: str, domain: str = "") -> list[int]:
     return [] if domain else list(_table().get(op, {}).get("opsets", []))
 
 
-def kernel_types(op: str, family: str) -> list[str] | None:
-    """The types of first operand that have an AI Core kernel, where that is known."""
-    types = _table().get(op, {}).get("kernels", {}).get(family)
-    return str(types).split() if types else None
+class Kernels(NamedTuple):
+    """The types of first operand for which a chip has a kernel."""
+
+    ai_core: frozenset[str]
+    ai_cpu: frozenset[str]
+
+
+@cache
+def kernels_of(op: str, rank: int, family: str) -> Kernels | None:
+    """Gives `None` where CANN's tables do not say. `rank` is that of the first operand."""
+    entry = _table().get(op, {})
+    entry = entry.get("3d", entry) if rank == 5 else entry
+    for families, types in entry.get("ai_core", {}).items():
+        if family.removeprefix("ascend") in families.split():
+            slow = ACL_TYPES if entry["ai_cpu"] == "any" else entry["ai_cpu"].split()
+            return Kernels(frozenset(types.split()), frozenset(slow))
+    return None
 
 
 @cache

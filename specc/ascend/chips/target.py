@@ -42,13 +42,21 @@ class Target:
     def family(self) -> ChipFamily:
         return family_of(self.soc)
 
+    @property
+    def narrows(self) -> bool:
+        """Whether ATC may compute a float32 node in float16."""
+        return self.precision not in ("origin", "mixed_bfloat16")
+
     def has_type(self, name: str) -> bool:
         return name in ACL_TYPES and (name != "bfloat16" or self.family.has_bfloat16)
 
 
-def target_for(soc: str, devices: int, precision: str | None = None, opset: int = DEFAULT_OPSET) -> Target:
+def target_for(
+    soc: str, devices: int, precision: str | None = None, opset: int = DEFAULT_OPSET, has_aipp: bool = False
+) -> Target:
+    """AIPP needs a precision that narrows, since ATC declares its result float32 and its kernels give float16."""
     check_name(soc)
-    target = Target(soc, devices, precision or family_of(soc).precision, opset)
+    target = Target(soc, devices, precision or ("fp16" if has_aipp else family_of(soc).precision), opset)
     if opset not in OPSETS:
         raise UsageError(f"ATC reads opsets {OPSETS[0]} to {OPSETS[-1]}, not {opset}")
     if target.precision not in PRECISIONS:
@@ -56,13 +64,17 @@ def target_for(soc: str, devices: int, precision: str | None = None, opset: int 
     lacks_bfloat16 = "bfloat16" in target.precision and not target.family.has_bfloat16
     if lacks_bfloat16 or ("hif8" in target.precision and target.family.key != "newer"):
         raise UsageError(f"{soc} lacks the type that the precision {precision} needs")
+    if has_aipp and not target.narrows:
+        raise UsageError(f"AIPP gives float16, which the precision {precision} forbids", "leave --precision out")
     return target
 
 
-def common_flags(devices: int, host_cpu: str | None, further: Sequence[str]) -> tuple[str, ...]:
+def common_flags(target: Target, host_cpu: str | None, further: Sequence[str]) -> tuple[str, ...]:
     """One of the user's `further` flags replaces a default of the same name."""
     defaults = ["--log=error", "--op_compiler_cache_mode=enable", f"--op_compiler_cache_dir=../{KERNELS}"]
-    if devices > 1:  # a rank then has many models, and an NPU only so many streams
+    if target.precision == target.family.precision == "origin":  # or convolutions would round float32 to 11 bits
+        defaults.append("--allow_hf32=false")
+    if target.devices > 1:  # a rank then has many models, and an NPU only so many streams
         defaults.append("--enable_single_stream=true")
     if host_cpu is not None:
         if host_cpu not in HOST_CPUS:

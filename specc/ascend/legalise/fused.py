@@ -36,10 +36,14 @@ def fused_form(emit: Editor, node: Node, target: Target) -> _Results:
 def prompt_attention(
     emit: Editor, node: Node, grouped: Grouped, operands: Sequence[str], visible: Callable[[], str], target: Target
 ) -> str | None:
-    """It needs the cached and the new keys in one tensor. That copy pays only for a chunk of a prompt."""
+    """Writes NPUPromptFlashAttention, which needs the cached and the new keys in one tensor.
+
+    That copy pays only for a chunk of a prompt. ATC's parser takes a mask only after a bias, so that is zeros.
+    """
     if not target.accepts or grouped.length == 1 or grouped.has_sinks or node.attrs.get("softcap"):
         return None
     query, *new = operands
+    keys = lengths(node.input(PAST_KEY))[2] + grouped.length
     joined = (
         emit.op("Concat", node.input(it).name, x, axis=2) for it, x in zip((PAST_KEY, PAST_VALUE), new, strict=True)
     )
@@ -47,7 +51,7 @@ def prompt_attention(
         "NPUPromptFlashAttention",
         query,
         *joined,
-        "",
+        emit.filled(0, node.input().dtype, [1, grouped.heads, grouped.length, keys]),
         emit.op("Not", visible()),
         num_heads=grouped.heads,
         num_key_value_heads=grouped.kv_heads,

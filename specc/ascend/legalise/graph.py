@@ -13,6 +13,7 @@ from specc.ascend.legalise.collectives import flatten
 from specc.ascend.legalise.doubts import note_doubts
 from specc.ascend.legalise.findings import Findings, cause_of
 from specc.ascend.legalise.fused import fused_form
+from specc.ascend.legalise.kernels import PrecisionError, check_kernels
 from specc.ascend.legalise.precision import keep_precision
 from specc.ascend.legalise.simplify import fold_again, simplify
 from specc.ascend.legalise.standard import RULES, int64_indices
@@ -25,7 +26,7 @@ from specc.ir.phases import MARKER
 from specc.ir.schema import SPECC
 from specc.ir.write import value_info
 from specc.layout.size import UndecidableError
-from specc.passes.opset import convert
+from specc.passes.opset import check_moved, convert
 from specc.passes.rewrite import Editor, UnsupportedError, has_static_shape, rewrite
 
 _HEAVY = re.compile("Ascend|Attention|Conv|Einsum|GRU|Gemm|LSTM|MatMul|NMS|NPU|RoiAlign")
@@ -64,10 +65,10 @@ def _rewrite(graph: Graph, target: Target, findings: Findings | None) -> dict[No
             return None
         try:
             results = _collective(emit, node, target) if node.domain == SPECC else _for_atc(emit, node, target)
-            _check_emitted(emit)
+            _check_emitted(emit, node, target)
             return results
         except (UnsupportedError, UndecidableError) as error:
-            if findings and (node.domain == SPECC or is_huawei(node)):
+            if findings and (node.domain == SPECC or is_huawei(node) or isinstance(error, PrecisionError)):
                 findings.refuse(node, *cause_of(error))
             causes[node] = cause_of(error) if all(map(_is_settled, node.operands)) else ()
             return None
@@ -153,10 +154,13 @@ def _for_atc(emit: Editor, node: Node, target: Target) -> _Results:
     return fused_form(emit, node, target) or RULES.get((node.domain, node.op), convert)(emit, node)
 
 
-def _check_emitted(emit: Editor) -> None:
+def _check_emitted(emit: Editor, source: Node, target: Target) -> None:
     for node in emit.added:
         if node.domain != SPECC and emit.opset not in parsed_opsets(node.op):
             raise no_parser(node.op, node.domain, emit.opset)
+        infer_node(node)
+    check_moved(emit.added, source)
+    check_kernels(emit.added, source, target)
 
 
 def _branching(emit: Editor, node: Node, target: Target) -> list[str]:

@@ -1,6 +1,7 @@
 """Convolution, pooling and resizing, in the forms that ATC's parsers read correctly."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from specc.ir.graph import Node
 from specc.ir.infer.kernels import run_node
 from specc.ir.infer.shapes import resized_axes
 from specc.layout.size import UndecidableError
-from specc.passes.opset import convert
+from specc.passes.opset import CONVERSIONS, convert
 from specc.passes.rewrite import Editor, UnsupportedError, lengths
 
 _OLD_GRID_MODES = {"linear": "bilinear", "cubic": "bicubic"}
@@ -32,15 +33,23 @@ def _conv_transpose(emit: Editor, node: Node) -> list[str]:
 
 
 @rule("MaxPool", "AveragePool", "LpPool")
-def _pool(emit: Editor, node: Node) -> list[str]:
+def _pool(emit: Editor, node: Node) -> str | list[str]:
+    """Every SAME that numbers can express has been spelt out by now. ATC would read SAME_LOWER as SAME_UPPER."""
     if any(value.is_read for value in node.results[1:]):
         raise UnsupportedError("gives Indices, which ATC refuses")
+    if node.attrs.get("auto_pad", "").startswith("SAME"):
+        raise UnsupportedError("has an auto_pad that comes out negative, which ATC cannot be told")
+    if node.op == "MaxPool" and node.input().rank < 5 and max(node.attrs.get("dilations") or [1]) > 1:
+        raise UnsupportedError("has dilations, which ATC would drop without a word")
     changes: dict[str, Any] = {
         "storage_order": None,
         "strides": node.attrs.get("strides", [1] * (node.input().rank - 2)),
     }
     if set(node.attrs.get("dilations", ())) == {1}:
         changes["dilations"] = None
+    if (dtype := node.input().dtype) in (TensorProto.INT8, TensorProto.UINT8):  # no kernel has them; float16 is exact
+        (pooled,) = convert(emit, node, [emit.op("Cast", node.input().name, to=TensorProto.FLOAT16)], **changes)
+        return emit.op("Cast", pooled, to=dtype)
     return convert(emit, node, **changes)
 
 
@@ -65,6 +74,13 @@ def _grid_sample(emit: Editor, node: Node) -> list[str]:
     return convert(emit, node, mode=_OLD_GRID_MODES.get(mode, mode))
 
 
+@rule("RoiAlign")
+def _roi_align(emit: Editor, node: Node) -> str | Sequence[str] | None:
+    if node.attrs.get("mode", "avg") != "avg":
+        raise UnsupportedError("has mode=max, which ATC would drop without a word")
+    return CONVERSIONS["", node.op](emit, node)
+
+
 @rule("Resize", "Upsample")
 def _resize(emit: Editor, node: Node) -> str | list[str]:
     if node.attrs.get("coordinate_transformation_mode") == "tf_crop_and_resize":
@@ -73,6 +89,9 @@ def _resize(emit: Editor, node: Node) -> str | list[str]:
         return _nearest(emit, node)
     if node.attrs.get("antialias") or node.attrs.get("keep_aspect_ratio_policy", "stretch") != "stretch":
         raise UnsupportedError("uses antialias or keep_aspect_ratio_policy, which ATC silently ignores")
+    is_usual_cubic = node.attrs.get("cubic_coeff_a", -0.75) == -0.75 and not node.attrs.get("exclude_outside")
+    if node.attrs["mode"] == "cubic" and not is_usual_cubic:
+        raise UnsupportedError("has cubic_coeff_a or exclude_outside, which ATC would drop without a word")
     scales = np.ones(node.input().rank, np.float32)
     if given := node.parameter("scales"):
         scales[resized_axes(node)] = given

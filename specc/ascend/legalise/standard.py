@@ -1,13 +1,15 @@
 """Standard operators that ATC's parsers refuse or misread in some form."""
 
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
 from onnx import TensorProto
 
 from specc.ir.graph import Node
+from specc.ir.schema import RANDOM
 from specc.passes.decompose.registry import DECOMPOSITIONS, register
-from specc.passes.opset import CONVERSIONS, convert
+from specc.passes.opset import CONVERSIONS, convert, is_training
 from specc.passes.rewrite import Editor, UnsupportedError, is_empty, lengths
 
 _PLAIN_REDUCTIONS = ("ReduceMax", "ReduceMean", "ReduceMin", "ReduceProd", "ReduceSum")
@@ -138,6 +140,14 @@ def _top_k(emit: Editor, node: Node) -> list[str]:
 @rule("DepthToSpace", "SpaceToDepth")
 def _move_blocks(emit: Editor, node: Node) -> str | list[str]:
     return node.input().name if node.attrs["blocksize"] == 1 else convert(emit, node)
+
+
+@rule(*RANDOM)
+def _random(emit: Editor, node: Node) -> str | Sequence[str] | None:
+    """The host draws random numbers, so that seeds mean what they do in the bundle and ranks agree where they must."""
+    if node.op == "Dropout" and not is_training(node):
+        return CONVERSIONS["", node.op](emit, node)
+    raise UnsupportedError("draws random numbers, and a seed in an OM model would not give onnxruntime's")
 
 
 @rule("Mod")

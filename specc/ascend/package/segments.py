@@ -172,7 +172,7 @@ def _describe(graph: onnx.GraphProto, entry: Package.Segment) -> None:
     entry.outputs.extend(map(described, graph.output))
     takes_images = any(len(tensor.shape) == 4 for tensor in entry.inputs)
     is_spatial = any(_IMAGE_OPS.fullmatch(node.op_type) for node in graph.node)
-    entry.input_format = "NCHW" if takes_images and is_spatial else "ND"
+    entry.input_format = "NCHW" if entry.HasField("image") or (takes_images and is_spatial) else "ND"
 
 
 def _form(info: onnx.ValueInfoProto) -> tuple[int, list[int]]:

@@ -10,6 +10,8 @@ from specc.ir.graph import Node, Value
 from specc.ir.schema import parse_type
 from specc.ir.write import model_of, write_node, write_type
 
+_LOADED: set[tuple[str | int, ...]] = set()
+
 
 def _loading(node: Node, fed: Mapping[Value, onnx.TypeProto]) -> tuple[bytes, Any]:
     """A model of the node with its other operands stored, and options for a quiet session that leaves it as it is."""
@@ -44,6 +46,21 @@ def run_node(node: Node, feeds: Mapping[Value, Array] | None = None) -> list[Arr
         return list(session.run(None, {value.name: array for value, array in feeds.items()}))
     except Exception:  # onnxruntime's errors share no narrower base
         return None
+
+
+def can_load(node: Node) -> bool:
+    """Tells whether onnxruntime has a kernel or a function body for the node, with operands of these types."""
+    import onnxruntime
+
+    form = node.domain, node.op, node.opset, *(value.dtype for value in (*node.operands, *node.results))
+    if form not in _LOADED:
+        model, options = _loading(node, {value: write_type(value.dtype, None) for value in node.operands})
+        try:
+            onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"], enable_fallback=0)
+        except Exception:  # which an attribute may have caused, so it is not remembered
+            return False
+        _LOADED.add(form)
+    return True
 
 
 def output_types(node: Node, fed: Mapping[Value, onnx.TypeProto]) -> dict[str, onnx.TypeProto]:

@@ -2,6 +2,7 @@
  * Queued work runs only when its stream is waited for, so a missing wait or a buffer reused too soon gives wrong data.
  *
  * Each call is logged to $STAND_IN_DIR/calls.<device>. $STAND_IN_FAIL="FUNCTION N DEVICE" fails that device's Nth call.
+ * A device has $STAND_IN_MEMORY bytes, and logs the most that it ever had in use when it is released.
  */
 #include "cann.h"
 
@@ -13,25 +14,31 @@ API int PyRun_SimpleString(const char *);
 #define MOST_TENSORS 256
 #define DEVICE_BIT ((uintptr_t)1 << 62)
 #define NAME 96
+#define ALIGNMENT 64
 
 struct aclDataBuffer { void *address; size_t size; };
 struct aclmdlDataset { size_t count; aclDataBuffer *buffers[MOST_TENSORS]; };
 /* Its tensors are the inputs, the outputs, then the weights that have files of their own. */
-struct aclmdlDesc { size_t inputs, outputs, weights, sizes[MOST_TENSORS]; char words[MOST_TENSORS][NAME]; };
+struct aclmdlDesc { size_t inputs, outputs, weights, inner, embedded, sizes[MOST_TENSORS]; char words[MOST_TENSORS][NAME]; };
 struct aclmdlConfigHandle {
-  size_t type, work_size, count;
+  size_t type, work_size, optimisation, count;
   const char *path;
   void *work;
   struct { char name[NAME]; aclDataBuffer memory; } weights[MOST_TENSORS];
 };
-typedef struct { aclmdlDesc desc; char *path, *own[MOST_TENSORS]; aclDataBuffer work, weights[MOST_TENSORS]; } Model;
+typedef struct {
+  aclmdlDesc desc;
+  char *path, *own[MOST_TENSORS];
+  aclDataBuffer work, weights[MOST_TENSORS];
+  size_t taken; /* by the load itself */
+} Model;
 typedef struct Task { int (*run)(void *); void *arguments; struct Task *next; } Task;
 
 static struct { char *start; size_t size; } blocks[MOST];
 static Model *models[MOST];
 static Task *queue, **queue_end = &queue;
 static int is_initialised, was_initialised, device = -1, held, allocations, matches, patience_ms, block_count;
-static size_t used;
+static size_t used, peak;
 /* Sessions on one device have a stream each. Those of the tests take turns, so one queue serves all. */
 typedef struct { int stops_on_failure; } Stream;
 static __thread int has_context;
@@ -44,6 +51,14 @@ static void note(const char *what, const char *more) {
   snprintf(path, sizeof path, "%s/calls.%d", setting("STAND_IN_DIR", "/nonexistent"), device);
   FILE *file = fopen(path, "a");
   if (file) fprintf(file, "%s%s\n", what, more), fclose(file);
+}
+
+static size_t capacity(void) { return strtoull(setting("STAND_IN_MEMORY", "68719476736"), NULL, 10); }
+
+static int has_room_for(size_t size) {
+  if (used + size > capacity()) return 0;
+  if ((used += size) > peak) peak = used;
+  return 1;
 }
 
 API void stand_in_refuse(const char *function, const char *rule) {
@@ -125,16 +140,17 @@ API aclError aclrtGetDeviceCount(uint32_t *count) {
 
 API aclError aclrtSetDevice(int32_t index) {
   REQUIRE(is_initialised && index >= 0 && index < atoi(setting("STAND_IN_NPUS", "8")));
-  if (device < 0) matches = allocations = 0;
+  if (device < 0) peak = matches = allocations = 0;
   device = index, has_context = 1;
   return ACL_SUCCESS;
 }
 
 API aclError aclrtResetDevice(int32_t index) {
+  char bytes[32];
   ENTER();
   REQUIRE(index == device);
   REQUIRE(held == 0 /* or something has leaked */);
-  note("released", "");
+  sprintf(bytes, "%zu", peak), note("peak ", bytes), note("released", "");
   device = -1, has_context = 0;
   return ACL_SUCCESS;
 }
@@ -190,7 +206,7 @@ API aclError aclrtDestroyStreamForce(aclrtStream stream) {
 API aclError aclrtGetMemInfo(aclrtMemAttr kind, size_t *spare, size_t *total) {
   ENTER();
   REQUIRE(kind == (strstr(aclrtGetSocName(), "310") ? ACL_DDR_MEM : ACL_HBM_MEM));
-  *total = (size_t)64 << 30, *spare = *total - used;
+  *total = capacity(), *spare = *total - used;
   return ACL_SUCCESS;
 }
 
@@ -199,8 +215,9 @@ API aclError aclrtMalloc(void **address, size_t size, aclrtMemMallocPolicy polic
   ENTER();
   while (i < MOST && blocks[i].start) i++;
   REQUIRE(size > 0 && policy == ACL_MEM_MALLOC_HUGE_FIRST && i < MOST);
-  blocks[i].start = (char *)memset(malloc(size), 0xFF, size), blocks[i].size = size;
-  *address = (void *)((uintptr_t)blocks[i].start ^ DEVICE_BIT), held++, allocations++, used += size;
+  REQUIRE(has_room_for(size));
+  blocks[i].start = (char *)memset(aligned_alloc(ALIGNMENT, size + -size % ALIGNMENT), 0xFF, size), blocks[i].size = size;
+  *address = (void *)((uintptr_t)blocks[i].start ^ DEVICE_BIT), held++, allocations++;
   if (i >= block_count) block_count = i + 1;
   return ACL_SUCCESS;
 }
@@ -221,9 +238,9 @@ API aclError aclrtMemcpy(void *target, size_t room, const void *source, size_t s
   char bytes[32];
   ENTER();
   REQUIRE(size > 0 && size <= room);
-  REQUIRE(kind == ACL_MEMCPY_HOST_TO_DEVICE || kind == ACL_MEMCPY_DEVICE_TO_HOST);
-  if (kind == ACL_MEMCPY_HOST_TO_DEVICE) target = stand_in_memory(target, room);
-  else source = stand_in_memory(source, size);
+  REQUIRE(kind == ACL_MEMCPY_HOST_TO_DEVICE || kind == ACL_MEMCPY_DEVICE_TO_HOST || kind == ACL_MEMCPY_DEVICE_TO_DEVICE);
+  if (kind != ACL_MEMCPY_DEVICE_TO_HOST) target = stand_in_memory(target, room);
+  if (kind != ACL_MEMCPY_HOST_TO_DEVICE) source = stand_in_memory(source, size);
   REQUIRE(target && source && !(((uintptr_t)target | (uintptr_t)source) & DEVICE_BIT));
   memcpy(target, source, size);
   sprintf(bytes, "%zu", size), note("copied ", bytes);
@@ -242,6 +259,7 @@ API aclError aclrtMemcpyAsync(void *target, size_t room, const void *source, siz
   ENTER();
   Copy copy = {stand_in_memory(target, room), stand_in_memory(source, size), size};
   REQUIRE(kind == ACL_MEMCPY_DEVICE_TO_DEVICE && size > 0 && size <= room && copy.target && copy.source);
+  REQUIRE((uintptr_t)target % ALIGNMENT == 0 && (uintptr_t)source % ALIGNMENT == 0);
   REQUIRE(stand_in_enqueue(stream, run_copy, &copy, sizeof copy));
   return ACL_SUCCESS;
 }
@@ -256,35 +274,42 @@ static aclDataType type_named(const char *name) {
   return ACL_DT_UNDEFINED;
 }
 
-/* Reads what the stand-in atc wrote, and gives the size of the model's working memory, or 0. */
+/* Reads what the stand-in atc wrote, and gives the size of the model's workspace, or 0.
+ * As in GE, that has a block for each input and output beside those for the tensors inside. */
 static size_t read_model(const char *path, aclmdlDesc *desc) {
   char header[256], soc[64];
   size_t work = 0;
   FILE *file = fopen(path, "rb");
   if (!file) return 0;
   if (fread(header, 256, 1, file) && !memcmp(header, "IMOD", 4) &&
-      fscanf(file, "%63s %zu %zu %zu", soc, &desc->inputs, &desc->outputs, &desc->weights) == 4 &&
+      fscanf(file, "%63s %zu %zu %zu %zu %zu", soc, &desc->inputs, &desc->outputs, &desc->weights, &desc->inner,
+             &desc->embedded) == 6 &&
       !strcmp(soc, aclrtGetSocName()) && desc->inputs + desc->outputs + desc->weights <= MOST_TENSORS)
     for (size_t i = 0; i < desc->inputs + desc->outputs + desc->weights; i++)
       if (fscanf(file, "%95s %zu", desc->words[i], &desc->sizes[i]) == 2 && i < desc->inputs + desc->outputs)
         work += desc->sizes[i];
   fclose(file);
-  return work;
+  return work ? work + desc->inner : 0;
 }
 
 API aclError aclmdlQuerySize(const char *path, size_t *work, size_t *weights) {
   aclmdlDesc desc;
   ENTER();
-  REQUIRE((*work = *weights = read_model(path, &desc)));
+  REQUIRE((*work = read_model(path, &desc)));
+  *weights = desc.embedded;
   return ACL_SUCCESS;
 }
 
 /* A weight that was given no address is read from beside the model, into memory of this load's own. */
-static aclError load(const aclmdlConfigHandle *config, uint32_t *id) {
+API aclError aclmdlLoadWithConfig(const aclmdlConfigHandle *config, uint32_t *id) {
+  ENTER();
+  REQUIRE(config->path && config->type == (config->work ? ACL_MDL_LOAD_FROM_FILE_WITH_MEM : ACL_MDL_LOAD_FROM_FILE));
   Model *model = (Model *)calloc(1, sizeof(Model));
   size_t needed = read_model(config->path, &model->desc), first = model->desc.inputs + model->desc.outputs;
   for (*id = 1; *id < MOST && models[*id];) ++*id;
-  REQUIRE(needed && config->work_size >= needed && stand_in_memory(config->work, config->work_size));
+  REQUIRE(needed && (!config->work || (config->work_size >= needed && stand_in_memory(config->work, config->work_size))));
+  model->taken = model->desc.embedded;
+  if (!config->work) model->taken += config->optimisation == ACL_WORKSPACE_MEM_OPTIMIZE_INPUTOUTPUT ? model->desc.inner : needed;
   REQUIRE(*id < 1024 /* as each model holds a stream */);
   for (size_t i = 0; i < model->desc.weights; i++) {
     size_t given = 0, size = model->desc.sizes[first + i];
@@ -298,20 +323,12 @@ static aclError load(const aclmdlConfigHandle *config, uint32_t *id) {
     snprintf(path, sizeof path, "%.*s/weight/%s", (int)(strrchr(config->path, '/') - config->path), config->path, name);
     FILE *file = fopen(path, "rb");
     REQUIRE(file && fread(model->own[i] = (char *)malloc(size), size, 1, file) && !fclose(file));
-    used += size;
+    model->taken += size;
   }
+  REQUIRE(has_room_for(model->taken));
   model->path = strdup(config->path), model->work.address = config->work, model->work.size = config->work_size;
   models[*id] = model, held++;
   return ACL_SUCCESS;
-}
-
-API aclError aclmdlLoadFromFileWithMem(const char *path, uint32_t *id, void *work, size_t work_size, void *weights,
-                                       size_t weights_size) {
-  static aclmdlConfigHandle config;
-  ENTER();
-  REQUIRE(!weights && !weights_size);
-  config.path = path, config.work = work, config.work_size = work_size;
-  return load(&config, id);
 }
 
 API aclError aclmdlSetConfigOpt(aclmdlConfigHandle *config, aclmdlConfigAttr option, const void *value, size_t size) {
@@ -319,7 +336,8 @@ API aclError aclmdlSetConfigOpt(aclmdlConfigHandle *config, aclmdlConfigAttr opt
   void *field = option == ACL_MDL_LOAD_TYPE_SIZET ? (void *)&config->type
               : option == ACL_MDL_PATH_PTR ? (void *)&config->path
               : option == ACL_MDL_WORKSPACE_ADDR_PTR ? (void *)&config->work
-              : option == ACL_MDL_WORKSPACE_SIZET ? (void *)&config->work_size : NULL;
+              : option == ACL_MDL_WORKSPACE_SIZET ? (void *)&config->work_size
+              : option == ACL_MDL_WORKSPACE_MEM_OPTIMIZE ? (void *)&config->optimisation : NULL;
   REQUIRE(field && size == sizeof(void *));
   memcpy(field, value, size);
   return ACL_SUCCESS;
@@ -333,18 +351,11 @@ API aclError aclmdlSetExternalWeightAddress(aclmdlConfigHandle *config, const ch
   return ACL_SUCCESS;
 }
 
-API aclError aclmdlLoadWithConfig(const aclmdlConfigHandle *config, uint32_t *id) {
-  ENTER();
-  REQUIRE(config->type == ACL_MDL_LOAD_FROM_FILE_WITH_MEM && config->path);
-  return load(config, id);
-}
-
 API aclError aclmdlUnload(uint32_t id) {
   ENTER();
   REQUIRE(id < MOST && models[id] && !queue);
-  const aclmdlDesc *desc = &models[id]->desc;
-  for (size_t i = 0; i < desc->weights; i++)
-    if (models[id]->own[i]) free(models[id]->own[i]), used -= desc->sizes[desc->inputs + desc->outputs + i];
+  for (size_t i = 0; i < models[id]->desc.weights; i++) free(models[id]->own[i]);
+  used -= models[id]->taken;
   free(models[id]->path), free(models[id]), models[id] = NULL, held--;
   return ACL_SUCCESS;
 }
@@ -384,7 +395,7 @@ typedef struct { const Model *model; char addresses[MOST_TENSORS * 20]; } Execut
 static int run_model(void *arguments) {
   Execution *execution = (Execution *)arguments;
   const Model *model = execution->model;
-  memset(stand_in_memory(model->work.address, model->work.size), 0xFF, model->work.size);
+  if (model->work.address) memset(stand_in_memory(model->work.address, model->work.size), 0xFF, model->work.size);
   REQUIRE(stand_in_kernel("execute(r'''%s'''%s)", model->path, execution->addresses));
   return ACL_SUCCESS;
 }

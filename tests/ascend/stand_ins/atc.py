@@ -16,7 +16,7 @@ import onnx
 
 sys.path.insert(0, str(Path(__file__).parents[3]))
 
-from tests.ascend.rules_of_atc import kernel_violations, violations
+from tests.ascend.rules_of_atc import aipp_violations, kernel_violations, violations
 from tests.ascend.stand_ins.models import shape, write_model
 
 FLAGS = {
@@ -33,6 +33,7 @@ OPTIONAL_FLAGS = {
     "op_compiler_cache_mode": "enable|disable|force",
     "op_compiler_cache_dir": r"[\w./-]+",
     "enable_single_stream": "true|false",
+    "allow_hf32": "true|false",
     "external_weight": "0|1",
     "host_env_os": "linux",
     "host_env_cpu": "aarch64|x86_64",
@@ -96,7 +97,10 @@ def main():
     kept = Path(flags["keep_dtype"]).read_text().split() if "keep_dtype" in flags else []
     if set(kept) - {node.name for node in model.graph.node}:
         fail("E10042: --keep_dtype names a node that the model lacks.")
-    if problems := list(kernel_violations(model, flags["soc_version"], flags["precision_mode_v2"])):
+    problems = list(kernel_violations(model, flags["soc_version"], flags["precision_mode_v2"], kept))
+    if "insert_op_conf" in flags:
+        problems += aipp_violations(flags["input_format"], flags["precision_mode_v2"])
+    if problems:
         fail(*problems)
     host = flags.get("host_env_cpu", platform.machine() if behaviour == "suffix" else "")
     path = Path(flags["output"] + (f"_linux_{host}.om" if host else ".om"))

@@ -2,12 +2,14 @@
 
 import ctypes
 import math
+import os
 from functools import cache
 from pathlib import Path
 
 import numpy as np
 
 from specc.runtime.backends.ort import OrtModel, Settings
+from tests.ascend.rules_of_atc import is_before_a2
 from tests.ascend.stand_ins.aipp import image_shape, preprocessed
 from tests.ascend.stand_ins.models import dtype, model_in, shape
 
@@ -20,6 +22,12 @@ def view(address, dtype, count):
 def load(path, _modified):
     model = model_in(Path(path).read_bytes())
     return model, OrtModel(model, None, Settings(optimize=False), "the stand-in's model")
+
+
+def as_the_chip_gives(result):
+    """The chips before the A2 give the largest number for an infinity, and 0 for NaN. Here only outputs do."""
+    saturates = result.dtype == np.float16 and is_before_a2(os.environ.get("STAND_IN_SOC", ""))
+    return np.nan_to_num(result) if saturates else result
 
 
 def execute(path, *addresses):
@@ -35,7 +43,7 @@ def execute(path, *addresses):
         image = view(addresses[0], np.uint8, math.prod(form)).reshape(form)
         tensors[first.name] = preprocessed(model.doc_string, image).astype(dtype(first))
     for info, result in zip(graph.output, run([tensors[info.name] for info in graph.input]), strict=True):
-        tensors[info.name][...] = result
+        tensors[info.name][...] = as_the_chip_gives(result)
 
 
 def reduce(operation, dtype, count, total, term):

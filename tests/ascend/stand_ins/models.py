@@ -18,6 +18,20 @@ def dtype(info):
     return onnx.helper.tensor_dtype_to_np_dtype(info.type.tensor_type.elem_type)
 
 
+def inner_bytes(model):
+    """The most that the tensors between the nodes take at once, as far as ONNX can infer them."""
+    graph = onnx.shape_inference.infer_shapes(model, data_prop=True).graph
+    sizes = {
+        it.name: dtype(it).itemsize * math.prod(shape(it)) for it in graph.value_info if it.type.tensor_type.elem_type
+    }
+    live, most = set(), 0
+    for node in reversed(graph.node):
+        live |= sizes.keys() & {*node.input, *node.output}
+        most = max(most, sum(sizes[name] for name in live))
+        live -= set(node.output)
+    return most
+
+
 def write_model(model, soc, path, external_weight=False, aipp=""):
     """Weights with files of their own become the graph's last inputs. AIPP's settings are its doc_string."""
     graph, files, model.doc_string = model.graph, [], aipp
@@ -28,7 +42,7 @@ def write_model(model, soc, path, external_weight=False, aipp=""):
         for index, info in enumerate(graph.output, len(graph.input)):
             if node.op_type in ("ArgMin", "TopK") and info.name == node.output[-1]:
                 ports[index] = f"int32 {4 * math.prod(shape(info))}\n"
-    counts = f"{soc} {len(graph.input)} {len(graph.output)}"
+    counts, inner = f"{soc} {len(graph.input)} {len(graph.output)}", inner_bytes(model)
     for tensor in [tensor for tensor in graph.initializer if external_weight and len(tensor.raw_data) > 1024]:
         name = f"weight_{hashlib.sha256(tensor.raw_data).hexdigest()}"
         (path.parent / "weight").mkdir(exist_ok=True)
@@ -37,7 +51,8 @@ def write_model(model, soc, path, external_weight=False, aipp=""):
         graph.input.append(onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
         graph.initializer.remove(tensor)
     model.model_version = len(files)
-    description = "".join([f"{counts} {len(files)}\n", *ports, *files])
+    embedded = sum(len(tensor.raw_data) for tensor in graph.initializer)
+    description = "".join([f"{counts} {len(files)} {inner} {embedded}\n", *ports, *files])
     path.write_bytes(HEADER + description.encode() + b"\0" + model.SerializeToString())
 
 

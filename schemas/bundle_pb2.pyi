@@ -8,7 +8,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Bundle(_message.Message):
-    __slots__ = ("format", "requires", "ranks", "mesh", "inputs", "outputs", "fixed", "fingerprint", "weights", "plan", "batch", "pads_batch", "broadcasts_rows", "graphs", "defaults", "decoder", "text_files", "model")
+    __slots__ = ("format", "requires", "ranks", "mesh", "inputs", "outputs", "fixed", "fingerprint", "weights", "plan", "batch", "pads_batch", "broadcasts_rows", "graphs", "defaults", "decoder", "text_files", "model", "reshaped")
     FORMAT_FIELD_NUMBER: _ClassVar[int]
     REQUIRES_FIELD_NUMBER: _ClassVar[int]
     RANKS_FIELD_NUMBER: _ClassVar[int]
@@ -27,6 +27,7 @@ class Bundle(_message.Message):
     DECODER_FIELD_NUMBER: _ClassVar[int]
     TEXT_FILES_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
+    RESHAPED_FIELD_NUMBER: _ClassVar[int]
     format: int
     requires: _containers.RepeatedCompositeFieldContainer[Requirement]
     ranks: _containers.RepeatedCompositeFieldContainer[Rank]
@@ -45,7 +46,16 @@ class Bundle(_message.Message):
     decoder: Decoder
     text_files: _containers.RepeatedScalarFieldContainer[str]
     model: str
-    def __init__(self, format: _Optional[int] = ..., requires: _Optional[_Iterable[_Union[Requirement, _Mapping]]] = ..., ranks: _Optional[_Iterable[_Union[Rank, _Mapping]]] = ..., mesh: _Optional[_Iterable[_Union[_spec_pb2.MeshAxis, _Mapping]]] = ..., inputs: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., fixed: _Optional[_Iterable[_Union[_spec_pb2.FixedInput, _Mapping]]] = ..., fingerprint: _Optional[str] = ..., weights: _Optional[_Iterable[_Union[WeightFile, _Mapping]]] = ..., plan: _Optional[str] = ..., batch: _Optional[str] = ..., pads_batch: _Optional[bool] = ..., broadcasts_rows: _Optional[bool] = ..., graphs: _Optional[_Iterable[_Union[WeightFile, _Mapping]]] = ..., defaults: _Optional[_Iterable[_Union[Default, _Mapping]]] = ..., decoder: _Optional[_Union[Decoder, _Mapping]] = ..., text_files: _Optional[_Iterable[str]] = ..., model: _Optional[str] = ...) -> None: ...
+    reshaped: _containers.RepeatedCompositeFieldContainer[ReshapedLength]
+    def __init__(self, format: _Optional[int] = ..., requires: _Optional[_Iterable[_Union[Requirement, _Mapping]]] = ..., ranks: _Optional[_Iterable[_Union[Rank, _Mapping]]] = ..., mesh: _Optional[_Iterable[_Union[_spec_pb2.MeshAxis, _Mapping]]] = ..., inputs: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., fixed: _Optional[_Iterable[_Union[_spec_pb2.FixedInput, _Mapping]]] = ..., fingerprint: _Optional[str] = ..., weights: _Optional[_Iterable[_Union[WeightFile, _Mapping]]] = ..., plan: _Optional[str] = ..., batch: _Optional[str] = ..., pads_batch: _Optional[bool] = ..., broadcasts_rows: _Optional[bool] = ..., graphs: _Optional[_Iterable[_Union[WeightFile, _Mapping]]] = ..., defaults: _Optional[_Iterable[_Union[Default, _Mapping]]] = ..., decoder: _Optional[_Union[Decoder, _Mapping]] = ..., text_files: _Optional[_Iterable[str]] = ..., model: _Optional[str] = ..., reshaped: _Optional[_Iterable[_Union[ReshapedLength, _Mapping]]] = ...) -> None: ...
+
+class ReshapedLength(_message.Message):
+    __slots__ = ("length", "copied")
+    LENGTH_FIELD_NUMBER: _ClassVar[int]
+    COPIED_FIELD_NUMBER: _ClassVar[int]
+    length: str
+    copied: str
+    def __init__(self, length: _Optional[str] = ..., copied: _Optional[str] = ...) -> None: ...
 
 class Decoder(_message.Message):
     __slots__ = ("tokens", "mask", "positions", "logits", "caches", "longest", "counts_tokens", "obstacle", "span", "best_scores", "best_places")

@@ -17,6 +17,7 @@ from specc.bundle.weights import write_weights
 from specc.collector import collector_paused
 from specc.files import PathLike, whole_folder
 from specc.ir.graph import Value
+from specc.ir.infer.shapes import may_copy
 from specc.ir.inputs import names_of
 from specc.ir.source.fingerprint import fingerprinting
 from specc.lower.names import local_names
@@ -24,7 +25,7 @@ from specc.lower.rank import rank_models
 from specc.lower.weights import WeightGroups
 from specc.plan.batch import independent_batch
 from specc.plan.plan import Plan
-from specc.schemas.bundle_pb2 import Bundle, Default, Tensor
+from specc.schemas.bundle_pb2 import Bundle, Default, ReshapedLength, Tensor
 
 _RECORD = "plan.pb"
 _OWN_FILE = re.compile(rf"{MANIFEST}|{_RECORD}|rank\d+\.onnx|weights\d+-\d+\.bin|\.DS_Store")
@@ -80,6 +81,10 @@ def _manifest(plan: Plan) -> Bundle:
     )
     for name in plan.requires | graph.longest:
         manifest.requires.add(dim=name, multiple_of=plan.requires.get(name, 1), at_most=graph.longest.get(name))
+    manifest.reshaped.extend(
+        ReshapedLength(length=str(length), copied=str(copied))
+        for length, copied in dict.fromkeys(pair for node in graph.nodes + graph.removed for pair in may_copy(node))
+    )
     infos = {info.name: info for info in written.input}
     for tensor in manifest.inputs:
         for dim, length in enumerate(tensor.shape):

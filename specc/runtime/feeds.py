@@ -9,6 +9,7 @@ import numpy as np
 from specc.bundle.ports import Lengths
 from specc.errors import Faults, SpeccError, UsageError, flag_text, nearest
 from specc.ir.input_shape import dims_of_shapes
+from specc.layout.formula import parse_size
 from specc.layout.size import shape_text
 from specc.runtime.backend import HostValue
 from specc.schemas.bundle_pb2 import Bundle, Default, Requirement, Tensor
@@ -136,7 +137,15 @@ def check_inputs(manifest: Bundle, forms: Mapping[str, Form]) -> dict[str, int]:
         with faults.collect():
             _check_length(manifest, need, *found.get(need.dim, (0, "")))
     faults.raise_any()
-    return {symbol: length for symbol, (length, _) in found.items()}
+    lengths = {symbol: length for symbol, (length, _) in found.items()}
+    for taken in manifest.reshaped:
+        if parse_size(taken.length, lengths) == 0 and parse_size(taken.copied, lengths) != 0:
+            flags = " ".join(flag_text("--dim", f"{name}={n}") for name, n in lengths.items() if name in taken.length)
+            raise SpeccError(
+                f'"{taken.length}" is 0, which a Reshape of the model reads as "keep this dimension"',
+                f"the bundle was planned for a length of 1 or more; compile with {flags}",
+            )
+    return lengths
 
 
 def too_long(need: Requirement, length: int) -> SpeccError:

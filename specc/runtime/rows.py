@@ -25,6 +25,9 @@ class Rows:
         units = -(-self._length // unit)
         if count != 1:
             _check_microbatches(manifest, lengths, count, units)
+        if count != 1 and not manifest.pads_batch:
+            warn("the batch runs whole, since this bundle has no proof that its rows are independent; compile it again")
+            count = 1
         self.lengths = {name: units * unit if name == manifest.batch else n for name, n in lengths.items()}  # padded
         # The rows of each part, or `None` for the whole batch as it is.
         self.parts: Sequence[Indices | None] = [None]
@@ -64,5 +67,3 @@ def _check_microbatches(manifest: Bundle, lengths: Mapping[str, int], count: int
             f'"{manifest.batch}" is {lengths[manifest.batch]}, too few for {count} microbatches',
             f"each needs {unit} row{'s' * (unit > 1)} at least",
         )
-    if not manifest.pads_batch:
-        warn("an earlier specc compiled this bundle, without proving its rows independent; compile it again")

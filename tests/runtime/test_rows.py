@@ -1,5 +1,7 @@
 """Padding and microbatches, which need the rows of a batch to be independent."""
 
+import json
+
 import numpy as np
 import pytest
 
@@ -82,3 +84,26 @@ def test_a_far_end_of_a_slice_bounds_the_batch(tmp_path):
     assert bundle.plan.collectives == []
     with pytest.raises(specc.SpeccError, match="10,000,000 at most"):
         specc.Session(bundle).run(None, {"x": np.zeros(10**7 + 2, np.int8)})
+
+
+def test_a_bundle_without_proof_runs_its_batch_whole(tmp_path):
+    """The first release took the rows of a triangle for independent."""
+    folder = specc.compile(model("g (float[N,4] x) => (float[N,4] y) { y = Trilu(x) }"), tmp_path / "b", devices=1).path
+    manifest = json.loads((folder / "manifest.json").read_text())
+    (folder / "manifest.json").write_text(json.dumps(manifest | {"batch": "N"}))
+    with pytest.warns(specc.SpeccWarning, match="runs whole"):
+        (y,) = specc.Session(folder).run(None, {"x": values((4, 4))}, microbatches=2)
+    np.testing.assert_array_equal(y, np.triu(values((4, 4))))
+
+
+def test_a_length_of_zero_that_a_reshape_would_copy_is_refused(tmp_path):
+    text = (
+        "g (float[N,1,M] x) => (float[a,b] y) { s = Shape<start=2>(x)  t = Concat<axis=0>(rest, s)  y = Reshape(x, t) }"
+    )
+    source, empty = model(text, rest=[-1]), {"x": values((12, 1, 0))}
+    session = specc.Session(specc.compile(source, tmp_path / "bundle", dp=2))
+    assert session.run(None, {"x": values((0, 1, 3))})[0].shape == (0, 3)
+    with pytest.raises(specc.SpeccError, match="compile with --dim M=0"):
+        session.run(None, empty, microbatches=2)
+    bound = specc.compile(source, tmp_path / "bound", devices=1, dim={"M": 0})
+    assert specc.Session(bound).run(None, empty)[0].shape == (0, 1)

@@ -86,6 +86,7 @@ def test_unknown_output_backend_and_provider(rows):
 
 
 def test_microbatches_keep_the_multiple(rows, monkeypatch):
+    edit_manifest(rows, lambda manifest: manifest.update(pads_batch=True))
     seen, run = [], executor.Executor.run
     monkeypatch.setattr(executor.Executor, "run", lambda self, it: (seen.append(len(it[0]["a"])), run(self, it)))
     given = feeds(10)

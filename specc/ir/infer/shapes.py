@@ -26,6 +26,7 @@ from specc.layout.size import (
     minimum,
     product,
     scaled,
+    symbols,
     terms,
 )
 
@@ -127,9 +128,19 @@ def _reshape(node: Node) -> PartialShape:
         target = [source[dim] if length == 0 and dim < len(source) else length for dim, length in enumerate(target)]
     if not all(length == -1 or at_least(length, 0) for length in target):
         raise UndecidableError
+    if -1 in target and any(atom.kind == "opaque" for length, _ in may_copy(node) for atom in symbols(length)):
+        raise UndecidableError  # no check of the inputs could rule out a 0
     if -1 in target:
         target[target.index(-1)] = floor_divide(product(source), -product(target))
     return target
+
+
+def may_copy(node: Node) -> list[tuple[Size, Size]]:
+    """Returns each symbolic length in a Reshape's target, with the other length that a 0 in its place would copy."""
+    if node.op != "Reshape" or node.attrs.get("allowzero") or not node.has_input(1) or node.input(1).known is None:
+        return []
+    pairs = zip(node.parameter("shape"), node.input().dims, strict=False)
+    return [(n, own) for n, own in pairs if not (isinstance(n, int) or n == own or at_least(n, 1))]
 
 
 def _concat(node: Node) -> PartialShape:

@@ -2,8 +2,8 @@
 
 import threading
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Generic
@@ -51,7 +51,10 @@ class Engine(Generic[Value]):
         self._functions, self._folder = functions, programs[0].folder
         self.programs = [load_intact(program, self.backend, self._functions) for program in programs]
         self._with_defaults_fed: dict[frozenset[str], LoadedProgram[Value]] = {}
-        self._lock = nullcontext() if backend.is_reentrant and not carry else threading.RLock()
+        # Replicas draw alike only while their generators go through the same calls, in the same order.
+        is_stateless = not carry and not any(loaded.is_random for loaded in self.programs)
+        self._lock = nullcontext() if backend.is_reentrant and is_stateless else threading.RLock()
+        self._out_of_step: set[LoadedProgram[Value]] = set()  # random programs whose last call was cut short
         self._warn_of_moves()
         self._state: dict[str, _Carried[Value]] = {}
         self._lengths: Mapping[str, int] = {}
@@ -76,7 +79,7 @@ class Engine(Generic[Value]):
                 "their inputs, or the outputs that they ask for", [dict(sorted(feeds.items())), *names, microbatches]
             )
             loaded = self._taking(frozenset(feeds.keys() - self.inputs.keys())) or self.programs[index]
-            with job.abort_on_error():
+            with job.abort_on_error(), self._in_step(loaded):
                 run = self._replay(loaded, rows.lengths).run if self._carry else loaded.executor.run
                 # Outputs are joined only at the end, so that a stage goes straight on to its next part.
                 parts = [self._run_part(loaded, run, rows.take(feeds, part), carried) for part in rows.parts]
@@ -104,8 +107,20 @@ class Engine(Generic[Value]):
             self._state.clear()
             self._bound = None
             self.programs.clear()
+            self._out_of_step.clear()
             self._with_defaults_fed.clear()
             self.backend.close()
+
+    @contextmanager
+    def _in_step(self, loaded: LoadedProgram[Value]) -> Iterator[None]:
+        """Loads a random program again after a call that failed, in which some ranks drew and others did not."""
+        if loaded in self._out_of_step:
+            self._bound = None
+            loaded.load(draws_afresh=True)
+        elif loaded.is_random:
+            self._out_of_step.add(loaded)
+        yield
+        self._out_of_step.discard(loaded)
 
     def _taking(self, defaults: frozenset[str]) -> LoadedProgram[Value] | None:
         """The ranks loaded again with these defaults as inputs. Only the latest are kept: each has all weights."""

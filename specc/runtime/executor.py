@@ -153,8 +153,9 @@ class Executor(Generic[Value]):
             if isinstance(step, Marker):
                 raise SpeccError("this graph is a trainer's own, and does not run by itself")
             if isinstance(step, Segment):
-                if isinstance(step.model, Path) or (key := id(step.model)) not in self._repeated:
-                    self._repeated[key := id(step.model)] = self._runner.load(step)
+                key = id(step.model)
+                if (isinstance(step.model, Path) and not step.is_random) or key not in self._repeated:
+                    self._repeated[key] = self._runner.load(step)
                 return self._repeated[key]
             return self._load_host_call(step) if isinstance(step, HostCall) else None
         except SpeccError as error:

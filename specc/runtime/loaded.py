@@ -1,6 +1,8 @@
 """A program whose ranks are ready to run, and the way between whole tensors and its ranks' pieces."""
 
+import secrets
 from collections.abc import Iterable, Mapping
+from functools import cached_property
 from typing import Generic, Self
 
 import numpy as np
@@ -37,11 +39,18 @@ class LoadedProgram(Generic[Value]):
         backend.communicator.connect(schedules)
         self._schedules, self._functions = schedules, functions
 
-    def load(self) -> Self:
-        """Makes `executor`."""
-        backend = self.backend
+    @cached_property
+    def is_random(self) -> bool:
+        return any(schedule.is_random for schedule in self._schedules.values())
+
+    def load(self, draws_afresh: bool = False) -> Self:
+        """Makes `executor`. Unless it `draws_afresh`, random operators keep the seeds that the compiler pinned."""
+        backend, schedules = self.backend, self._schedules
+        if draws_afresh:
+            salt = backend.job.gather(secrets.randbits(32))[0]
+            schedules = {rank: schedule.salted(salt) for rank, schedule in schedules.items()}
         with backend.job.raise_on_all():
-            self.executor = Executor(self._schedules, backend.runner, backend.communicator, self._functions)
+            self.executor = Executor(schedules, backend.runner, backend.communicator, self._functions)
         return self
 
     def scatter(self, feeds: Mapping[str, HostValue]) -> dict[int, dict[str, Value]]:
@@ -94,7 +103,7 @@ def load_intact(
         for error in loaded.damage:
             faults.add(error)
         faults.raise_any()
-    loaded.load().executor.check()
+    loaded.load(draws_afresh=True).executor.check()
     return loaded
 
 

@@ -1,7 +1,7 @@
 """What a rank does, step by step, and what a folder offers to be run."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -39,6 +39,8 @@ class Segment:
     model: onnx.ModelProto | Path
     folder: Path  # what its external data is relative to
     weights: tuple[StoredWeight, ...] = field(default=(), kw_only=True)
+    is_random: bool = field(default=False, kw_only=True)  # each use of it needs a generator of its own
+    salt: int | None = field(default=None, kw_only=True)  # for its pinned seeds; with none, they stay as they are
 
 
 @dataclass(frozen=True)
@@ -100,6 +102,14 @@ class Schedule:
     @cached_property
     def transfers(self) -> list[Transfer]:
         return [step for step in self.steps if isinstance(step, Transfer)]
+
+    @property
+    def is_random(self) -> bool:
+        return any(isinstance(step, Segment) and step.is_random for step in self.steps)
+
+    def salted(self, salt: int) -> "Schedule":
+        steps = (replace(step, salt=salt) if isinstance(step, Segment) else step for step in self.steps)
+        return replace(self, steps=tuple(steps))
 
     @cached_property
     def expiring(self) -> list[list[str]]:

@@ -13,6 +13,7 @@ from specc.errors import SpeccError
 from specc.files import PathLike
 from specc.ir.constant import DTYPES, Array
 from specc.ir.schema import SPECC
+from specc.ir.source.seeds import is_random
 from specc.passes.segment import Segmenter
 from specc.passes.widen import widen
 from specc.runtime.schedule import Declared, Program, Schedule, Segment
@@ -95,4 +96,4 @@ def _declared(info: onnx.ValueInfoProto) -> Declared:
 
 def _segment(model: onnx.ModelProto, folder: Path) -> Segment:
     inputs, outputs = (tuple(info.name for info in infos) for infos in (model.graph.input, model.graph.output))
-    return Segment(model.graph.name, inputs, outputs, model, folder)
+    return Segment(model.graph.name, inputs, outputs, model, folder, is_random=is_random(model))

@@ -10,6 +10,7 @@ from specc.bundle.read import DTYPES, MANIFEST, check_manifest, parse_json, read
 from specc.errors import SpeccError
 from specc.files import PathLike, inside
 from specc.ir.collectives import COLLECTIVES
+from specc.ir.source.seeds import is_random
 from specc.runtime.schedule import Marker, Program, Schedule, ScheduleStep, Segment, StoredWeight, Transfer
 from specc.runtime.transfers import check_transfer, rehearse
 from specc.schemas.bundle_pb2 import Tensor
@@ -106,9 +107,12 @@ def open_package(path: PathLike) -> list[Program]:
 def _schedule(folder: Path, package: Package, variant: Package.Variant, rank: int) -> Schedule:
     entries, stored = {segment.name: segment for segment in package.segments}, variant.schedules[rank]
     home, steps, files = RankHome(folder, package, rank), list[ScheduleStep](), set[Path]()
+    draws: dict[str, bool] = {}
     for name in {step.segment for step in stored.steps} - {""}:
         path = inside(folder, file := segment_file(entries[name]))
-        files |= {path, *weight_files(read_graph(folder, file), path.parent)}
+        model = read_graph(folder, file)
+        files |= {path, *weight_files(model, path.parent)}
+        draws[name] = is_random(model)
     for step in stored.steps:
         if step.HasField("transfer"):
             steps.append(_transfer(step, rank, len(variant.schedules)))
@@ -123,7 +127,11 @@ def _schedule(folder: Path, package: Package, variant: Package.Variant, rank: in
             for index, tensor in zip(step.weights, entry.inputs[len(inputs) :], strict=True)
         )
         files.update(weight.path for weight in weights)
-        steps.append(PackagedSegment(file, inputs, outputs, path, path.parent, entry, home, weights=weights))
+        steps.append(
+            PackagedSegment(
+                file, inputs, outputs, path, path.parent, entry, home, weights=weights, is_random=draws[entry.name]
+            )
+        )
     decoder, given = variant.bundle.decoder, {name for step in stored.steps for name in step.outputs}
     best = (name for name in (decoder.best_scores, decoder.best_places) if name in given)
     outputs = (*(port.name for port in variant.bundle.ranks[rank].outputs), *best)

@@ -20,6 +20,7 @@ from specc.bundle.arrays import is_custom
 from specc.errors import OutsideError, SpeccError
 from specc.ir.constant import Array, onnx_type, to_bytes
 from specc.ir.schema import parse_type
+from specc.ir.source.seeds import salted
 from specc.passes.widen import widen
 from specc.runtime.backend import Bound, Buffers, Call, HostValue, Stretch
 from specc.runtime.backends.huawei import with_plain_bodies
@@ -48,6 +49,7 @@ class Settings:
     device: int = 0
     takes_turns: bool = False  # with other sessions, as segments do
     profiles: bool = False
+    is_random: bool = False  # the model draws numbers
 
 
 def usable_cores() -> list[int]:
@@ -196,17 +198,23 @@ class OrtRunner:
 
     def load(self, segment: Segment) -> Call:
         if isinstance(segment.model, Path):
-            if segment.model not in self._files:
-                self._files[segment.model] = OrtModel(segment.model, None, self._next_settings(), segment.name)
+            if segment.model not in self._files or segment.is_random:
+                self._files[segment.model] = self._session(segment)
             return self._files[segment.model].given(list(map(self._weight, segment.weights)))
         for name, info in zip(segment.inputs, segment.model.graph.input, strict=True):
             if not info.type.WhichOneof("value"):
                 if name not in self._types:
                     raise SpeccError(f'the graph does not declare the type of "{name}"')
                 info.type.CopyFrom(self._types[name])
-        model = OrtModel(segment.model, segment.folder, self._next_settings(), segment.name)
+        model = self._session(segment)
         self._types.update(zip(segment.outputs, model.output_types, strict=True))
         return model
+
+    def _session(self, segment: Segment) -> OrtModel:
+        model, settings = segment.model, replace(self._next_settings(), is_random=segment.is_random)
+        if segment.is_random and segment.salt is not None:
+            model = salted(_editable(model), segment.salt)
+        return OrtModel(model, None if isinstance(model, Path) else segment.folder, settings, segment.name)
 
     def _next_settings(self) -> Settings:
         """Each session has a thread pool of its own, and thousands of segments must not use up all threads."""
@@ -282,9 +290,13 @@ def _options(settings: Settings, folder: Path | None) -> Any:
     options.intra_op_num_threads, options.log_severity_level = settings.threads, 4
     if not settings.optimize:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    elif settings.provider == CPU:
+    unwanted = {
         # Its CPU kernel is slower than the nodes that it replaces, and the pattern follows every AllReduce.
-        options.add_session_config_entry("optimization.disable_specified_optimizers", "SkipLayerNormFusion")
+        "SkipLayerNormFusion": settings.provider == CPU,
+        "EliminateDropout": settings.is_random,  # it removes a Dropout even in training mode
+    }
+    if disabled := ";".join(name for name, is_unwanted in unwanted.items() if is_unwanted):
+        options.add_session_config_entry("optimization.disable_specified_optimizers", disabled)
     if folder is not None:
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder.resolve()))
     if settings.takes_turns:

@@ -53,10 +53,11 @@ class InternalError(SpeccError):
 
 
 class SeveralError(SpeccError):
-    """Independent errors, reported together."""
+    """Independent errors, reported together. The first decides the exit status."""
 
     def __init__(self, faults: Iterable[SpeccError]) -> None:
         self._faults = tuple(faults)
+        self.exit_status = self._faults[0].exit_status
         super().__init__(str(self))
 
     def __str__(self) -> str:
@@ -110,9 +111,19 @@ class Faults:
         except SpeccError as error:
             self.add(error)
 
+    @property
+    def count(self) -> int:
+        return len(self._found)
+
+    @property
+    def error(self) -> SpeccError:
+        """All that were found, as one. There must be some."""
+        found = list(self._found.values())
+        return found[0] if len(found) == 1 else SeveralError(found)
+
     def raise_any(self) -> None:
-        if found := list(self._found.values()):
-            raise found[0] if len(found) == 1 else SeveralError(found)
+        if self._found:
+            raise self.error
 
 
 class working_on:  # noqa: N801 - read as `with working_on(node):`, which must be cheap

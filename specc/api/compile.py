@@ -3,10 +3,11 @@
 import os
 import tempfile
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Unpack
 
-from specc.api.planning import PlanOptions, make_plan
+from specc.api.planning import PlanOptions, check_options, make_plan, plan_model
 from specc.bundle.write import write_bundle, write_graphs
 from specc.converters.model_file import refuse_own_files
 from specc.errors import SpeccError, UsageError, warning_once
@@ -17,6 +18,7 @@ from specc.ir.source.text_files import TEXT_FILES, TextFiles, files_beside, with
 from specc.plan.plan import Plan
 from specc.report.plan import PlanReport
 from specc.rules import linear_in
+from specc.spec.faults import SpecFaults
 from specc.spec.shorten import shorten
 from specc.spec.text.write import to_yaml
 
@@ -45,17 +47,23 @@ def check(
 
     With `soc`, it also checks that the model can be exported for that chip. It writes nothing but `emit_spec`.
     """
-    plan = make_plan(model, **options)
-    if soc := options.get("soc"):
-        from specc.ascend.legalise.preflight import preflight
-
-        with tempfile.TemporaryDirectory() as folder:
-            write_bundle(plan, Path(folder, "bundle"))
-            preflight(Path(folder, "bundle"), soc)
+    check_options(options, faults := SpecFaults())
+    preflight = partial(_preflight, soc) if (soc := options.get("soc")) else None
+    plan = plan_model(model, options, faults, preflight)
+    if preflight:
+        preflight(plan)
     else:
         write_graphs(plan, lambda *_: None)  # so that nothing passes that `compile` could not write
     write_spec(plan, emit_spec)
     return PlanReport(plan)
+
+
+def _preflight(soc: str, plan: Plan) -> None:
+    from specc.ascend.legalise.preflight import preflight
+
+    with tempfile.TemporaryDirectory() as folder:
+        write_bundle(plan, Path(folder, "bundle"))
+        preflight(Path(folder, "bundle"), soc)
 
 
 @warning_once()

@@ -1,5 +1,6 @@
 """`specc.convert`."""
 
+import copy
 from pathlib import Path
 from typing import Literal, Unpack, get_args
 
@@ -7,16 +8,17 @@ import onnx
 
 from specc.api.compile import write_spec
 from specc.api.planning import PlanOptions, make_plan
-from specc.converters import ir11_write, mindspore_file, mindspore_write
+from specc.converters import ir11_read, ir11_write, mindspore_file, mindspore_write
 from specc.converters.losses import Losses, reporting_losses
 from specc.converters.model_file import refuse_own_files, save_model
 from specc.errors import UsageError, warning_once
 from specc.files import PathLike, real_path, whole_file
 from specc.ir.source.model import ModelLike, Source, open_model
+from specc.passes.load import load_graph
 from specc.plan.plan import Plan
 from specc.spec.embedded import clear_embedded, read_embedded, write_embedded
 
-Format = Literal["specc", "ir11", "mindspore"]
+Format = Literal["specc", "ir11", "mindspore", "plain"]
 
 _STRATEGY_SUFFIXES = (".ckpt", ".json")
 _TEXT_SUFFIXES = ".json .yaml .yml .txt .onnxtxt .onnxtext .textproto .prototxt .pbtxt .txtpb"
@@ -35,14 +37,20 @@ def convert(
 
     `to` is "specc" for the model with its spec in metadata, "ir11" for the model with ONNX's own sharding fields, or
     "mindspore" for a strategy file, which is the default where `output` ends in .ckpt or .json. Whatever the format
-    cannot hold is reported as a warning.
+    cannot hold is reported as a warning. "plain" writes the model without annotations, even if they are invalid; it
+    takes options only for `emit_spec`, which saves them first.
     """
     source, path = open_model(model), Path(output)
     to = to or ("mindspore" if path.suffix.lower() in _STRATEGY_SUFFIXES else "specc")
     _check_output(source, path, to)
     if emit_spec is not None and real_path(emit_spec) == real_path(path):
         raise UsageError("--emit-spec and the output name the same file", place=str(path))
+    if to == "plain":
+        _write_plain(source, path, emit_spec, options)
+        return
     plan = make_plan(source, **options)
+    if source.path and real_path(path) == source.path.resolve():
+        _refuse_to_lose_fields(source)
     with reporting_losses(str(path)) as losses:
         if soc := options.get("soc"):
             losses.add("no format stores the chip; give --soc again for", soc)
@@ -52,7 +60,7 @@ def convert(
             file = mindspore_write.from_plan(plan, losses)
             with whole_file(path) as draft:
                 draft.write_bytes(
-                    (mindspore_file.to_json if path.suffix == ".json" else mindspore_file.to_binary)(file)
+                    (mindspore_file.to_json if path.suffix.lower() == ".json" else mindspore_file.to_binary)(file)
                 )
         else:
             save_model(_annotated(plan, to, losses), source.folder, path)
@@ -68,10 +76,29 @@ def _check_output(source: Source, path: Path, to: str) -> None:
     refuse_own_files(source, path, may_replace_model=to != "mindspore")
 
 
+def _refuse_to_lose_fields(source: Source) -> None:
+    """Converting replaces all of the model's sharding fields, so those that are not read would be gone for good."""
+    if ir11_read.has_fields(source.proto):
+        ir11_read.to_spec(load_graph(source), unread := Losses())
+        if lost := list(unread.messages()):
+            message = "writing here would destroy sharding fields that specc does not read"
+            raise UsageError(message, *lost, "choose another file", place=source.place)
+
+
+def _write_plain(source: Source, path: Path, emit_spec: PathLike | None, options: PlanOptions) -> None:
+    if emit_spec is not None:
+        write_spec(make_plan(source, **options), emit_spec)
+    elif given := [flag for flag, value in options.items() if value]:
+        raise UsageError(f"--to plain writes no annotations, so --{given[0].replace('_', '-')} would do nothing")
+    model = copy.deepcopy(source.proto)
+    clear_embedded(model)
+    ir11_write.clear_fields(model)
+    save_model(model, source.folder, path)
+
+
 def _annotated(plan: Plan, to: Format, losses: Losses) -> onnx.ModelProto:
     """A copy of the source with one set of annotations: any that it had are part of the plan by now."""
-    model = onnx.ModelProto()
-    model.CopyFrom(plan.graph.source.proto)
+    model = copy.deepcopy(plan.graph.source.proto)
     if to == "ir11":
         clear_embedded(model)
         ir11_write.write_fields(model, plan, losses)

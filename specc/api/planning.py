@@ -8,12 +8,12 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from specc.api.gather import gather_specs
+from specc.api.gather import drop_unusable_bindings, gather_specs, read_given
 from specc.api.searching import SearchOptions, check_search_options, search_for
 from specc.collector import collector_paused
 from specc.cost.hardware import Hardware
-from specc.cost.profiles import hardware_named
-from specc.errors import Faults, UsageError, warning_once
+from specc.cost.profiles import DEFAULT, hardware_named
+from specc.errors import Faults, SpeccError, UsageError, warning_once
 from specc.files import PathLike
 from specc.ir.collectives import EVERY_COLLECTIVE
 from specc.ir.graph import Graph
@@ -28,15 +28,18 @@ from specc.plan.plan import Plan
 from specc.plan.steps import plan_for
 from specc.report.waste import warn_of_waste
 from specc.report.whole import warn_of_whole
-from specc.rules import linear_in, rules_of
+from specc.rules import Rules, linear_in, rules_of
 from specc.rules.traced import refuse_untraced
 from specc.schemas.spec_pb2 import BoundDim, FixedInput, MeshAxis, Spec
-from specc.spec.match.annotations import annotated_in_detail, match
+from specc.spec.faults import SpecFaults
+from specc.spec.match.annotations import annotated_in_detail, check_patterns, match
 from specc.spec.match.layouts import mesh_of
 from specc.spec.merge import merge
 from specc.spec.text.read import SpecLike
 from specc.spec.validate import REDUCE_IN
-from specc.strategy.presets import Presets, preset_spec
+from specc.strategy.presets import Presets, preset_spec, warn_of_idle_ranks
+
+Preflight = Callable[[Plan], None]
 
 _WITH_TP = ("sequence_parallel", "expert_parallel")
 
@@ -61,38 +64,99 @@ class PlanOptions(SearchOptions, total=False):
 
 
 @warning_once()
-@collector_paused()
 def make_plan(model: ModelLike | Source, **options: Unpack[PlanOptions]) -> Plan:
-    _check_options(options)
+    check_options(options, faults := SpecFaults())
+    faults.raise_any()  # before a model is fetched
+    return plan_model(model, options, faults)
+
+
+@collector_paused()
+def plan_model(
+    model: ModelLike | Source, options: PlanOptions, faults: SpecFaults, preflight: Preflight | None = None
+) -> Plan:
+    """Plans for the options' own target, or raises `faults` with all that it adds to them."""
+    hardware, soc = DEFAULT, options.get("soc")
+    with faults.collect():
+        hardware = hardware_named(options.get("hardware"), soc)
     with dumping(options.get("dump_passes")):
-        source, soc = open_model(model), options.get("soc")
-        return plan_on(source, options, hardware_named(options.get("hardware"), soc), partial(_collectives, soc))
+        try:
+            source = open_model(model)
+        except SpeccError as error:
+            faults.add(error)
+            read_given(options.get("spec"), None, faults)
+            raise faults.error from None
+        return plan_on(source, options, hardware, partial(_collectives, soc), faults, preflight)
 
 
 def plan_on(
-    source: Source, options: PlanOptions, hardware: Hardware, collectives: Callable[[int], frozenset[str]]
+    source: Source,
+    options: PlanOptions,
+    hardware: Hardware,
+    collectives: Callable[[int], frozenset[str]],
+    faults: SpecFaults | None = None,
+    preflight: Preflight | None = None,
 ) -> Plan:
-    """Plans for a given target in place of the options' own. `collectives` are those it offers to so many devices."""
-    refuse_untraced(source)
-    spec = merge([*gather_specs(source, options.get("spec")), _flag_spec(source, options)])
-    graph = graph_for(source, spec, bool(options.get("expert_parallel")))
-    mesh, rules = mesh_of(spec), rules_of(graph, spec.reduce_in)
-    blocks = Blocks(rules)
+    """Plans for a given target in place of the options' own. `collectives` are those it offers to so many devices.
+
+    Each phase goes on with what is valid, so that all independent errors are raised together. If there are any,
+    `preflight` is given the plan for one device, to add those that the model has however it is split.
+    """
+    faults = faults or SpecFaults()
+    with faults.collect():
+        refuse_untraced(source)
+        spec = merge([*gather_specs(source, options.get("spec"), faults), _flag_spec(source, options, faults)])
+        drop_unusable_bindings(source, spec, faults)
+        graph = graph_for(source, spec, bool(options.get("expert_parallel")))
+        rules = rules_of(graph, spec.reduce_in)
+        with faults.collect():
+            if plan := _plan_graph(graph, rules, spec, options, hardware, collectives, faults):
+                return plan
+        if preflight:
+            preflight(plan_for(graph, rules, Spec(devices=1, dims=spec.dims, fix=spec.fix)))
+    raise faults.error
+
+
+def _plan_graph(
+    graph: Graph,
+    rules: Rules,
+    spec: Spec,
+    options: PlanOptions,
+    hardware: Hardware,
+    collectives: Callable[[int], frozenset[str]],
+    faults: SpecFaults,
+) -> Plan | None:
+    """Returns the plan, unless there are `faults` before or after it."""
+    mesh, offered, blocks = None, EVERY_COLLECTIVE, Blocks(rules)
+    with faults.collect():
+        mesh = None if faults.lacks_mesh else mesh_of(spec)
+    if faults.unread:
+        check_patterns(faults.unread, graph, faults)
+    if mesh is None:
+        match(spec, graph, None, linear_in(rules), faults)
+        return None
+    with faults.collect():
+        offered = collectives(mesh.devices)
 
     presets = Presets(*(bool(options.get(flag)) for flag in ("dp", "tp", "pp", *_WITH_TP)))
     user = match(spec, graph, mesh, linear_in(rules), Faults()) if presets != Presets() else None  # reported below
-    if user:
-        spec = merge([preset_spec(graph, rules, mesh, presets, user, blocks, StageLoad(hardware)), spec])
+    if user and not faults.unread:  # a preset would annotate what the user meant to
+        with faults.collect():
+            spec = merge([preset_spec(graph, rules, mesh, presets, user, blocks, StageLoad(hardware)), spec])
 
-    if options.get("auto"):
+    if options.get("auto") and not faults.count:
         plan = search_for(graph, rules, spec, hardware, collectives, options)
         if options.get("dump_passes"):  # the search planned others after the winner
             plan_for(graph, rules, plan.spec, plan.collectives, blocks)
     else:
-        plan = plan_for(graph, rules, spec, collectives(mesh.devices), blocks)
-    warn_of_waste(plan := dataclasses.replace(plan, hardware=hardware), is_searched=bool(options.get("auto")))
+        plan = plan_for(graph, rules, spec, offered, blocks)
+    if faults.count:
+        return None
+    plan = dataclasses.replace(plan, hardware=hardware)
+    warn_of_waste(plan, is_searched=bool(options.get("auto")))
     if user and presets.tp and not options.get("auto"):
         warn_of_whole(plan, user, presets.expert_parallel)
+    if not options.get("auto"):
+        warn_of_idle_ranks(plan, presets)
     return plan
 
 
@@ -111,23 +175,27 @@ def _counts(options: PlanOptions) -> dict[str, Any]:
     return {flag: count for flag in ("pp", "dp", "tp", "devices") if (count := options.get(flag)) is not None}
 
 
-def _check_options(options: PlanOptions) -> None:
+def check_options(options: PlanOptions, faults: Faults) -> None:
+    """Adds contradictions to `faults`, and raises for a value with which nothing can be planned."""
     if unknown := options.keys() - PlanOptions.__annotations__.keys():
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
-    check_search_options(options)
+    check_search_options(options, faults)
     counts, dims = _counts(options), options.get("dim") or {}
     for name, count, least in [*((*item, 1) for item in counts.items()), *((*item, 0) for item in dims.items())]:
         if not isinstance(count, int | np.integer) or not least <= count < 2**31:
             raise UsageError(f"{name} must be a whole number from {least} up, not {count!r}")
     for flag in () if options.get("tp") else filter(options.get, _WITH_TP):
-        raise UsageError(f"--{flag.replace('_', '-')} splits over the ranks of --tp, which is not given")
+        faults.add(UsageError(f"--{flag.replace('_', '-')} splits over the ranks of --tp, which is not given"))
     if (wide := options.get("reduce_in")) not in (None, *REDUCE_IN):
         raise UsageError(f"partial sums can be kept in float32 or float16, not in {wide!r}")
 
 
-def _flag_spec(source: Source, options: PlanOptions) -> Spec:
+def _flag_spec(source: Source, options: PlanOptions, faults: Faults) -> Spec:
     counts, fix = _counts(options), (options.get("fix") or {}).items()
-    dims = bound_dims(source.proto.graph, options.get("dim"), options.get("input_shape"))
+    dims = options.get("dim") or {}
+    for name, shape in (options.get("input_shape") or {}).items():
+        with faults.collect():
+            dims = bound_dims(source.proto.graph, dims, {name: shape})
     return Spec(
         mesh=[MeshAxis(name=name, size=size) for name, size in counts.items() if name != "devices"],
         devices=options.get("devices"),

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, TypedDict
 
 from specc.cost.hardware import Hardware
-from specc.errors import SpeccError, UsageError
+from specc.errors import Faults, SpeccError, UsageError
 from specc.ir.graph import Graph
 from specc.ir.lengths import free_dims
 from specc.layout.size import ASSUMED_LENGTH
@@ -31,16 +31,17 @@ class SearchOptions(TypedDict, total=False):
     time_limit: float | None
 
 
-def check_search_options(options: SearchOptions) -> None:
+def check_search_options(options: SearchOptions, faults: Faults) -> None:
     for flag in ("memory", "objective", "time_limit"):
         if options.get(flag) is not None and not options.get("auto"):
-            raise UsageError(f"--{flag.replace('_', '-')} steers --auto, which is not given")
+            faults.add(UsageError(f"--{flag.replace('_', '-')} steers --auto, which is not given"))
     if (memory := options.get("memory")) is not None:
-        parse_bytes(memory)
+        with faults.collect():
+            parse_bytes(memory)
     if (objective := options.get("objective")) not in (None, "latency", "throughput"):
-        raise UsageError(f"the objective is latency or throughput, not {objective!r}")
+        faults.add(UsageError(f"the objective is latency or throughput, not {objective!r}"))
     if (seconds := options.get("time_limit")) is not None and not (isinstance(seconds, int | float) and seconds >= 0):
-        raise UsageError(f"the time limit must be a number of seconds from 0 up, not {seconds!r}")
+        faults.add(UsageError(f"the time limit must be a number of seconds from 0 up, not {seconds!r}"))
 
 
 def search_for(

@@ -157,6 +157,8 @@ def convert_step(
     options: TrainingOptions,
 ) -> None:
     """`specc convert --train`."""
+    if to == "plain":
+        raise UsageError("a training step needs its annotations, so --train cannot go with --to plain")
     source = open_model(model)
     for path in filter(None, (output, emit_spec)):
         refuse_own_files(source, path)  # the step does not hold the weights that it trains

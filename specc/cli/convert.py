@@ -1,4 +1,4 @@
-"""Write the model with its annotations inside, or write them in another tool's format."""
+"""Write the model with its annotations inside or without them, or write them in another tool's format."""
 
 import argparse
 
@@ -13,9 +13,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-o", "--output", required=True, metavar="OUT", help="the file to write")
     parser.add_argument(
         "--to",
-        choices=("specc", "ir11", "mindspore"),
-        help="specc's metadata (the default), ONNX's own sharding fields, or a MindSpore strategy file "
-        "(the default for an OUT that ends in .ckpt or .json)",
+        choices=("specc", "ir11", "mindspore", "plain"),
+        help="specc's metadata (the default), ONNX's own sharding fields, a MindSpore strategy file "
+        "(the default for an OUT that ends in .ckpt or .json), or the model with no annotations",
     )
     parser.add_argument("--train", action="store_true", help="write a training step for the model instead")
     add_training(parser)

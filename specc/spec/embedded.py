@@ -8,16 +8,18 @@ from typing import Any
 import onnx
 from google.protobuf import json_format
 
-from specc.errors import Faults, SpeccError, printable
+from specc.errors import SpeccError, printable
 from specc.ir.source.model import Source
 from specc.ir.source.walk import all_nodes, subgraphs
 from specc.schemas import spec_pb2 as pb
+from specc.spec.faults import SpecFaults
 from specc.spec.limits import FORMAT
 from specc.spec.merge import merge
 from specc.spec.text.document import parse
 from specc.spec.text.item import Item
 from specc.spec.text.notation import read_strategy
-from specc.spec.text.read import read_document
+from specc.spec.text.read import salvage_document
+from specc.spec.validate import check_ranks
 
 SPEC_KEY = "specc.spec"
 DEVICES_KEY = "specc.devices"
@@ -31,20 +33,23 @@ def node_name(node: onnx.NodeProto, index: int) -> str:
 
 
 def read_embedded(source: Source) -> pb.Spec:
-    """`specc.spec` over the keys that are written by hand. Empty if the model has none of them."""
-    layers, faults = [], Faults()
-    with faults.collect():
-        layers.append(_read_by_hand(source))
-    with faults.collect():
-        place = f"{source.place}: {SPEC_KEY}"
-        if (text := _lookup(source.proto.metadata_props, SPEC_KEY, place)) is not None:
-            layers.append(_read_stored(text, place, _source_lines(source.proto.graph)))
+    """Returns `specc.spec` over the keys that are written by hand, which is empty if the model has none of them."""
+    found = salvage_embedded(source, faults := SpecFaults())
     faults.raise_any()
+    return found
+
+
+def salvage_embedded(source: Source, faults: SpecFaults) -> pb.Spec:
+    """Returns the valid part of what `read_embedded` reads, and adds the errors of the rest to `faults`."""
+    layers, place = [_read_by_hand(source, faults)], f"{source.place}: {SPEC_KEY}"
+    with faults.collect_in_mesh():
+        if (text := _lookup(source.proto.metadata_props, SPEC_KEY, place)) is not None:
+            layers.append(_read_stored(text, place, _source_lines(source.proto.graph), faults))
     return merge(layers)
 
 
 def clear_embedded(model: onnx.ModelProto) -> None:
-    for entries in (model.metadata_props, *(node.metadata_props for node in model.graph.node)):
+    for entries in (model.metadata_props, *(node.metadata_props for node in (*model.graph.node, *nested_nodes(model)))):
         for entry in [entry for entry in entries if entry.key in (SPEC_KEY, DEVICES_KEY, STRATEGY_KEY)]:
             entries.remove(entry)
 
@@ -65,8 +70,8 @@ def _source_lines(graph: onnx.GraphProto) -> dict[str, str]:
     return {glob.escape(name): printable(line) for name, line in lines if line and isinstance(name, str)}
 
 
-def _read_stored(text: str, place: str, lines: Mapping[str, str]) -> pb.Spec:
-    spec = read_document(parse(text, place), place)
+def _read_stored(text: str, place: str, lines: Mapping[str, str], faults: SpecFaults) -> pb.Spec:
+    spec = salvage_document(parse(text, place, faults), place, faults)
     for tensor in spec.tensors:
         tensor.place = lines.get(tensor.pattern, place)  # the JSON has no lines that a user could look up
     for node in spec.nodes:
@@ -74,11 +79,12 @@ def _read_stored(text: str, place: str, lines: Mapping[str, str]) -> pb.Spec:
     return spec
 
 
-def _read_by_hand(source: Source) -> pb.Spec:
-    spec, faults = pb.Spec(format=FORMAT), Faults()
-    with faults.collect():
+def _read_by_hand(source: Source, faults: SpecFaults) -> pb.Spec:
+    spec = pb.Spec(format=FORMAT)
+    with faults.collect_in_mesh():
         if (text := _lookup(source.proto.metadata_props, DEVICES_KEY, source.place)) is not None:
-            spec.devices = Item(text, source.place).number(DEVICES_KEY)
+            check_ranks([devices := Item(text, source.place).number(DEVICES_KEY)], source.place)
+            spec.devices = devices
     place = f"{source.place}: {STRATEGY_KEY}"
     for index, node in enumerate(source.proto.graph.node):
         with faults.collect():
@@ -90,7 +96,6 @@ def _read_by_hand(source: Source) -> pb.Spec:
         if any(entry.key == STRATEGY_KEY for entry in node.metadata_props):
             subject = f'node "{node.name}" ({node.op_type}) is inside a function or subgraph'
             faults.add(SpeccError(subject, "annotate the node that calls it, or name it in a spec file", place=place))
-    faults.raise_any()
     return spec
 
 

@@ -1,11 +1,14 @@
 """What must hold of a Spec, however it was written, and can be told without a graph or the final mesh."""
 
+import copy
 import json
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, MutableSequence
+from typing import Any
 
-from specc.errors import Faults, SpeccError
+from specc.errors import SpeccError
 from specc.schemas import spec_pb2 as pb
+from specc.spec.faults import SpecFaults
 from specc.spec.limits import FORMAT, MOST_RANKS
 from specc.spec.text.item import NULLS, Item, quoted
 from specc.spec.text.notation import OPEN
@@ -34,41 +37,62 @@ def check_ranks(sizes: Iterable[int], place: str) -> None:
             raise SpeccError(f"the mesh or device count gives {asked}", place=place)
 
 
-def validate(spec: pb.Spec, place: str) -> None:
-    """Reports every fault: an annotation's at its own place, the others at `place`."""
+def drop_invalid(spec: pb.Spec, place: str, faults: SpecFaults) -> None:
+    """Reports every fault and removes what has it. An annotation's is at its own place, and the others at `place`."""
     check_format(spec.format, place)
-    faults = Faults()
-    for sizes in ([axis.size for axis in spec.mesh], [spec.devices] if spec.HasField("devices") else []):
-        with faults.collect():
-            check_ranks(sizes, place)
-    for problem in _setting_problems(spec):
-        faults.add(SpeccError(problem, place=place))
+    _drop_invalid_settings(spec, place, faults)
     seen: dict[tuple[str, int], pb.Layout] = {}
-    for tensor in spec.tensors:
-        problems = list(_layout_problems(tensor.layout))
+
+    def tensor_problems(tensor: pb.TensorAnnotation) -> Iterator[str]:
+        yield from _layout_problems(tensor.layout)
         if seen.setdefault((tensor.pattern, tensor.priority), tensor.layout) != tensor.layout:
-            problems.append("has two layouts")
+            yield "has two layouts"
+
+    _drop_annotations(spec.tensors, "tensor", tensor_problems, faults)
+    _drop_annotations(spec.nodes, "node", _node_problems, faults)
+
+
+def _drop_annotations(
+    annotations: MutableSequence[Any], kind: str, problems_of: Callable[[Any], Iterable[str]], faults: SpecFaults
+) -> None:
+    invalid = []
+    for at, annotation in enumerate(annotations):
+        if problems := list(problems_of(annotation)):
+            invalid.append(at)
+            faults.unread.append(copy.copy(annotation))
         for problem in problems:
-            faults.add(SpeccError(f"tensor {quoted(tensor.pattern)} {problem}", place=tensor.place))
-    for node in spec.nodes:
-        for problem in _node_problems(node):
-            faults.add(SpeccError(f"node {quoted(node.pattern)} {problem}", place=node.place))
-    faults.raise_any()
+            faults.add(SpeccError(f"{kind} {quoted(annotation.pattern)} {problem}", place=annotation.place))
+    for at in reversed(invalid):
+        del annotations[at]
 
 
-def _setting_problems(spec: pb.Spec) -> Iterator[str]:
+def _drop_invalid_settings(spec: pb.Spec, place: str, faults: SpecFaults) -> None:
+    for sizes in ([axis.size for axis in spec.mesh], [spec.devices] if spec.HasField("devices") else []):
+        with faults.collect_in_mesh():
+            check_ranks(sizes, place)
+    for key, problem in list(_setting_problems(spec)):
+        faults.add(SpeccError(problem, place=place))
+        faults.lacks_mesh |= key == "mesh"
+        spec.ClearField(key)
+    if faults.lacks_mesh:
+        spec.ClearField("mesh")
+        spec.ClearField("devices")
+
+
+def _setting_problems(spec: pb.Spec) -> Iterator[tuple[Any, str]]:
+    """Returns each problem with the key that has it."""
     for key in ("mesh", "dims", "fix"):
         for name, count in Counter(entry.name for entry in getattr(spec, key)).items():
             if count > 1:
-                yield f"`{key}` gives {quoted(name)} twice"
+                yield key, f"`{key}` gives {quoted(name)} twice"
     for axis in spec.mesh:
         if axis.name in NULLS or axis.name == OPEN or Item(axis.name, "").is_number:
-            yield f"a mesh axis cannot be called {quoted(axis.name)}, which means something else in a layout"
+            yield "mesh", f"a mesh axis cannot be called {quoted(axis.name)}, which means something else in a layout"
     if spec.reduce_in not in ("", *REDUCE_IN):
-        yield f"`reduce_in` can only be float32 or float16, not {quoted(spec.reduce_in)}"
+        yield "reduce_in", f"`reduce_in` can only be float32 or float16, not {quoted(spec.reduce_in)}"
     for fixed in spec.fix:
         if not _is_numeric(fixed.value):
-            yield f"`fix` must give {quoted(fixed.name)} a number, true, false, or nested lists of them"
+            yield "fix", f"`fix` must give {quoted(fixed.name)} a number, true, false, or nested lists of them"
 
 
 def _is_numeric(text: str) -> bool:

@@ -13,6 +13,7 @@ from specc.layout.mesh import Axes, Mesh
 from specc.plan.constraints.linear import Blocks
 from specc.plan.pipeline.balance import StageLoad, balance
 from specc.plan.pipeline.stages import producers, trunk
+from specc.plan.plan import Plan
 from specc.rules import Rules
 from specc.schemas.spec_pb2 import Spec
 from specc.spec.match.annotations import Annotations
@@ -61,6 +62,25 @@ def preset_spec(
         for node, stage in _stage_starts(graph, rules, mesh.axes["pp"].size, user, load).items():
             spec.nodes.add(pattern=glob.escape(node.name), stage=stage, place="--pp")
     return spec
+
+
+def warn_of_idle_ranks(plan: Plan, presets: Presets) -> None:
+    """Warns if the annotations split nothing, or nothing over an axis that only has the name of a preset."""
+    mesh, source = plan.mesh, plan.graph.source
+    if mesh.devices == 1 or source.is_traced or source.is_trained:
+        return
+    layouts = [*plan.shardings.assignments.values(), *(pin.layout for pin in plan.shardings.pins.values())]
+    used = {axis for layout in layouts for axis in layout.axes} | {plan.stage_axis}
+    named = {name: axis for name, axis in mesh.axes.items() if name in ("pp", "dp", "tp") and axis.size > 1}
+    idle = [name for name, axis in named.items() if all(map(axis.is_independent_of, used))]
+    idle = [name for name in idle if not getattr(presets, name)]  # a preset that finds nothing says so itself
+    flags = " ".join(f"--{name} {named[name].size}" for name in idle)
+    if all(axis.size == 1 for axis in used) and presets == Presets():
+        cause = f"the annotations split nothing, so all {mesh.devices} ranks repeat the same work"
+        warn(f"{cause}; name an axis under `tensors` or `nodes`, or give {flags or '--auto'}")
+    elif idle:
+        cause = f"nothing is split over {' or '.join(idle)}, since an axis's name alone splits nothing"
+        warn(f"{cause}; name it under `tensors` or `nodes`, or give {flags}")
 
 
 class _Pins:

@@ -2,6 +2,7 @@ from pathlib import Path
 
 from specc.api.gather import gather_specs
 from specc.ir.source.model import open_model
+from specc.spec.faults import SpecFaults
 from specc.spec.merge import merge
 from specc.spec.text.write import to_shorthand
 from tests.spec.helpers import model_from, random_weight
@@ -30,4 +31,6 @@ def gathered(model, spec=None):
             return tuple(data.values()) if "stride" in data else {key: plain(value) for key, value in data.items()}
         return list(map(plain, data)) if isinstance(data, list) else data
 
-    return plain(to_shorthand(merge(gather_specs(open_model(model), spec))))
+    layers = gather_specs(open_model(model), spec, faults := SpecFaults())
+    faults.raise_any()
+    return plain(to_shorthand(merge(layers)))

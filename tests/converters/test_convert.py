@@ -237,3 +237,36 @@ def test_bad_annotations_write_nothing(tmp_path):
     with pytest.raises(SpeccError, match="no node or module matches"):
         convert(mlp(), tmp_path / "out.onnx", tp=2, spec={"nodes": {"missing": {"row": "tp"}}})
     assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("form", ["specc", "ir11"])
+def test_a_model_is_written_back_without_annotations(tmp_path, form):
+    source, annotated, plain = mlp(), tmp_path / "annotated.onnx", tmp_path / "plain.onnx"
+    source.metadata_props.add(key="author", value="kept")
+    convert(source, annotated, to=form, spec=MEGATRON)
+    assert main(["convert", str(annotated), "--to", "plain", "-o", str(plain)]) == 0
+    written = onnx.load(plain)
+    written.ir_version = source.ir_version
+    assert written == source
+    convert(annotated, plain, to="plain", emit_spec=tmp_path / "spec.yaml")
+    assert decisions(plain, spec=tmp_path / "spec.yaml") == decisions(annotated)
+
+
+def test_invalid_annotations_can_be_removed_and_new_ones_are_refused(tmp_path):
+    source = mlp()
+    source.metadata_props.add(key="specc.spec", value="{")
+    source.graph.node[0].metadata_props.add(key="specc.strategy", value="((9")
+    specc.convert(source, tmp_path / "plain.onnx", to="plain")
+    assert onnx.load(tmp_path / "plain.onnx") == mlp()
+    with pytest.raises(UsageError, match="--tp would do nothing"):
+        specc.convert(mlp(), tmp_path / "plain.onnx", to="plain", tp=2)
+
+
+def test_converting_in_place_keeps_fields_that_are_not_read(tmp_path):
+    convert(mlp(), path := tmp_path / "model.onnx", to="ir11", spec=MEGATRON)
+    source = onnx.load(path)
+    source.configuration.add(name="large", num_devices=8)
+    onnx.save(source, path)
+    with pytest.raises(UsageError, match=r'(?s)would destroy sharding fields.*"large"'):
+        convert(path, path)
+    assert onnx.load(path) == source

@@ -52,7 +52,9 @@ class Constraints:
 
 def constrain(rules: Rules, mesh: Mesh, found: Annotations, blocks_: Blocks, faults: Faults) -> Constraints:
     stages = {node: keys["stage"] for node, keys in found.keys.items() if "stage" in keys and isinstance(node, Node)}
-    constraints = Constraints(_stage_axis(mesh, list(stages.values())), dict(found.pins), stages=stages)
+    constraints = Constraints(mesh.axes.get(STAGE_AXIS, Axis(mesh.devices, 1)), dict(found.pins))
+    with faults.collect():  # the other annotations are checked even if a stage does not exist
+        constraints.stage_axis, constraints.stages = _stage_axis(mesh, list(stages.values())), stages
     for boundary, rule in rules.items():
         if rule.fixed:
             constraints.node_constraints[boundary] = NodeConstraint(

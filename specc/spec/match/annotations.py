@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
 from specc.errors import Faults, SpeccError, nearest
 from specc.ir.graph import Call, Graph, Node, Value
@@ -10,7 +11,7 @@ from specc.ir.schema import MIXTURES
 from specc.ir.weights import weights_behind
 from specc.layout.mesh import Mesh
 from specc.schemas.spec_pb2 import NodeAnnotation, Spec, TensorAnnotation
-from specc.spec.match.layouts import ValueConstraint, read_layout
+from specc.spec.match.layouts import ValueConstraint, check_rank, read_layout
 from specc.spec.match.names import Named, Names
 from specc.spec.merge import replaced_by
 from specc.spec.validate import given_keys
@@ -31,34 +32,35 @@ class Annotations:
 
 @contextmanager
 def about(subject: str, place: str) -> Iterator[None]:
-    """Turns an error's message into the cause of `subject`."""
+    """Turns each error's message into a cause of `subject`."""
     try:
         yield
     except SpeccError as error:
-        raise SpeccError(subject, error.message, *error.details, place=place) from None
+        causes = [line for fault in error.faults for line in (fault.message, *fault.details)]
+        raise SpeccError(subject, *causes, place=place) from None
 
 
-def match(spec: Spec, graph: Graph, mesh: Mesh, is_linear: Callable[[Node], bool], faults: Faults) -> Annotations:
-    """What holds for each value and node. An annotation of higher priority overrides; equal ones must agree."""
+def match(
+    spec: Spec, graph: Graph, mesh: Mesh | None, is_linear: Callable[[Node], bool], faults: Faults
+) -> Annotations:
+    """Returns what holds for each value and node. An annotation of higher priority overrides; equal ones must agree.
+
+    Without a `mesh`, which an error may have hidden, a layout is only checked for its number of entries.
+    """
     names, found = Names(graph), Annotations()
     priorities: dict[Value, int] = {}
     for tensor in sorted(spec.tensors, key=lambda annotation: -annotation.priority):
-        values = names.values(tensor.pattern)
-        if not values:
-            faults.add(_no_match("tensor", tensor, names.values_by_name))
-        for value in values:
+        for value in _matching(tensor, names, faults):
             if priorities.setdefault(value, tensor.priority) == tensor.priority:
                 with faults.collect(), about(f"tensor {value!r} cannot take this layout", tensor.place):
-                    add_pin(
-                        found.pins, value, read_layout(tensor.layout, value, mesh)._replace(place=tensor.place), mesh
-                    )
+                    check_rank(tensor.layout, value)
+                    if mesh:
+                        pin = read_layout(tensor.layout, value, mesh)
+                        add_pin(found.pins, value, pin._replace(place=tensor.place), mesh)
 
     for annotation in sorted(spec.nodes, key=lambda annotation: -annotation.priority):
-        nodes = names.nodes(annotation.pattern)
-        if not nodes:
-            faults.add(_no_match("node or module", annotation, [*names.nodes_by_name, *names.nodes_by_path]))
-            continue
-        for key in given_keys(annotation):
+        nodes = _matching(annotation, names, faults)
+        for key in given_keys(annotation) if nodes else ():
             with faults.collect():
                 for node in targets(annotation, key, nodes, graph, is_linear):
                     _add_key(found.keys.setdefault(node, {}), key, annotation, node)
@@ -82,9 +84,24 @@ def add_pin(pins: dict[Value, ValueConstraint], value: Value, pin: ValueConstrai
         raise SpeccError(f'{earlier.place or "another annotation"} already gives "{value.name}" the layout {given}')
 
 
-def _no_match(kind: str, annotation: TensorAnnotation | NodeAnnotation, names: Iterable[str]) -> SpeccError:
-    hints = nearest(annotation.pattern, names), "`specc inspect` lists the names"
-    return SpeccError(f'no {kind} matches "{annotation.pattern}"', *hints, place=annotation.place)
+def check_patterns(annotations: Iterable[TensorAnnotation | NodeAnnotation], graph: Graph, faults: Faults) -> None:
+    """Reports the patterns that match nothing, of annotations that could not be read."""
+    names = Names(graph)
+    for annotation in annotations:
+        _matching(annotation, names, faults)
+
+
+def _matching(annotation: TensorAnnotation | NodeAnnotation, names: Names, faults: Faults) -> list[Any]:
+    """Returns the values or nodes that the pattern matches. It is an error if there are none."""
+    is_tensor, pattern = isinstance(annotation, TensorAnnotation), annotation.pattern
+    found: list[Any] = names.values(pattern) if is_tensor else names.nodes(pattern)
+    if not found:
+        known = names.values_by_name if is_tensor else [*names.nodes_by_name, *names.nodes_by_path]
+        message = f'no {"tensor" if is_tensor else "node or module"} matches "{pattern}"'
+        faults.add(
+            SpeccError(message, nearest(pattern, known), "`specc inspect` lists the names", place=annotation.place)
+        )
+    return found
 
 
 def targets(

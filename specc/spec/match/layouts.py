@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from specc.errors import SpeccError, nearest
+from specc.errors import Faults, SpeccError, nearest
 from specc.ir.graph import Value
 from specc.layout.cut import Factor, factors, fit, from_factors
 from specc.layout.layout import Layout, compare
@@ -61,15 +61,20 @@ def _read_axis(axis: spec_pb2.Axis, mesh: Mesh) -> Axis:
     return whole.divided(part)[0] if axis.major else whole.divided(whole.size // part)[1]
 
 
-def read_layout(layout: spec_pb2.Layout, value: Value, mesh: Mesh) -> ValueConstraint:
+def check_rank(layout: spec_pb2.Layout, value: Value) -> None:
     if value.sizes is None:
         raise SpeccError("its rank is not known, or it is not a tensor")
     if len(layout.dims) != value.rank:
         raise SpeccError(f"the layout has {len(layout.dims)} entries, but the tensor has {value.rank} dimensions")
-    dims = [
-        _read_factors(dim, length, index, mesh)
-        for index, (dim, length) in enumerate(zip(layout.dims, value.dims, strict=True))
-    ]
+
+
+def read_layout(layout: spec_pb2.Layout, value: Value, mesh: Mesh) -> ValueConstraint:
+    check_rank(layout, value)
+    dims, faults = [], Faults()
+    for index, (dim, length) in enumerate(zip(layout.dims, value.dims, strict=True)):
+        with faults.collect():
+            dims.append(_read_factors(dim, length, index, mesh))
+    faults.raise_any()
     used = [axis for parts in dims for part in parts for axis in part.axes if axis.size > 1]
     if not are_independent(used):
         raise SpeccError(

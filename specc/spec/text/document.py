@@ -41,8 +41,8 @@ def read_file(path: PathLike) -> bytes:
     return data
 
 
-def parse(content: bytes | str, name: str) -> Item:
-    """The one document in a file called `name`."""
+def parse(content: bytes | str, name: str, faults: Faults | None = None) -> Item:
+    """Returns the one document in a file called `name`. With `faults`, a bad key goes there and is left out."""
     _check_size(len(content), name)
     name = name.encode(errors="backslashreplace").decode()  # it goes into each annotation's `place`
     text = _decode(content, name) if isinstance(content, bytes) else content
@@ -51,14 +51,18 @@ def parse(content: bytes | str, name: str) -> Item:
         cause = "remove the Markdown fence" if foreign[1] == "```" else "a comment starts with #"
         line = text.count("\n", 0, foreign.start()) + 1
         raise SpeccError("this line is not YAML or JSON", cause, place=f"{name}:{line}")
+    own = Faults()
     try:
-        return _document(_BARE_TUPLE.sub(lambda found: f' "{found[1]}"' if found[1] else found[0], text), name)
+        spelt = _BARE_TUPLE.sub(lambda found: f' "{found[1]}"' if found[1] else found[0], text)
+        document = _document(spelt, name, faults or own)
     except (yaml.YAMLError, UnicodeError) as error:
         with suppress(ValueError, RecursionError):  # PyYAML refuses some JSON: surrogate pairs and long keys
             return Item.of(json.loads(text), name)
         if "nesting depth" in str(error):  # the scanner looks ahead, and may meet its own limit first
             check_extent(DEEPEST + 1, 0, name)
         raise _syntax_error(error, text, name) from None
+    own.raise_any()
+    return document
 
 
 def _check_size(size: int, name: str) -> None:
@@ -88,12 +92,12 @@ def _syntax_error(error: Exception, text: str, name: str) -> SpeccError:
     )
 
 
-def _document(text: str, name: str) -> Item:
+def _document(text: str, name: str, faults: Faults) -> Item:
     depth = 0
     for count, event in enumerate(yaml.parse(text, _LOADER)):  # libyaml composes by recursion, with no limit
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
         check_extent(depth - 1, count // 2, f"{name}:{event.start_mark.line + 1}" if event.start_mark else name)
-    faults, count = Faults(), 0
+    count = 0
 
     def item(node: yaml.Node, depth: int) -> Item:
         nonlocal count
@@ -110,7 +114,6 @@ def _document(text: str, name: str) -> Item:
     documents = [found for node in yaml.compose_all(text, _LOADER) if not (found := item(node, 0)).is_null]
     if len(documents) > 1:
         raise SpeccError("a second document starts here", "a spec is one document", place=documents[1].place)
-    faults.raise_any()
     if not documents:
         warn(f"{name}: the spec is empty")
     return documents[0] if documents else Item({}, name)

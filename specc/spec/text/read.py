@@ -10,62 +10,81 @@ from google.protobuf import json_format
 from specc.errors import Faults, SpeccError, UsageError
 from specc.files import PathLike
 from specc.schemas import spec_pb2 as pb
+from specc.spec.faults import SpecFaults
 from specc.spec.limits import FORMAT
 from specc.spec.text.document import parse, read_file
 from specc.spec.text.item import Item, quoted
 from specc.spec.text.notation import read_axes, read_layout, read_layouts, read_strategy
-from specc.spec.validate import NODE_KEYS, check_format, validate
+from specc.spec.validate import NODE_KEYS, check_format, drop_invalid
 
 SpecLike = PathLike | Mapping[str, Any] | pb.Spec
 
 _IN_MEMORY = "spec"
+_ANNOTATIONS: dict[str, Callable[..., Any]] = {"tensors": pb.TensorAnnotation, "nodes": pb.NodeAnnotation}
 
 
 def read_spec(spec: SpecLike) -> pb.Spec:
-    """A new, valid message in which every annotation has its place. All independent errors are raised together."""
-    if isinstance(spec, pb.Spec):
-        copy = pb.Spec()
-        copy.CopyFrom(spec)
-        return _finished(copy, _IN_MEMORY, Faults())
-    if isinstance(spec, Mapping):
-        return read_document(Item.of(spec, _IN_MEMORY), _IN_MEMORY)
-    if not isinstance(spec, str | os.PathLike):
-        raise UsageError(f"a spec is a path, a mapping or a Spec message, not {type(spec).__name__}")
-    return read_document(parse(read_file(spec), str(spec)), str(spec))
+    """Returns a new, valid message in which every annotation has its place. Independent errors are raised together."""
+    found = salvage_spec(spec, faults := SpecFaults())
+    faults.raise_any()
+    return found
 
 
 def read_document(document: Item, name: str) -> pb.Spec:
+    """As `read_spec`, for a parsed file called `name`."""
+    found = salvage_document(document, name, faults := SpecFaults())
+    faults.raise_any()
+    return found
+
+
+def salvage_spec(spec: SpecLike, faults: SpecFaults) -> pb.Spec:
+    """Returns the valid part of a spec, and adds the errors of the rest to `faults`. Raises if it is no spec at all."""
+    if isinstance(spec, pb.Spec):
+        copy = pb.Spec()
+        copy.CopyFrom(spec)
+        return _finished(copy, _IN_MEMORY, faults)
+    if isinstance(spec, Mapping):
+        return salvage_document(Item.of(spec, _IN_MEMORY), _IN_MEMORY, faults)
+    if not isinstance(spec, str | os.PathLike):
+        raise UsageError(f"a spec is a path, a mapping or a Spec message, not {type(spec).__name__}")
+    return salvage_document(parse(read_file(spec), str(spec), faults), str(spec), faults)
+
+
+def salvage_document(document: Item, name: str, faults: SpecFaults) -> pb.Spec:
+    """As `salvage_spec`, for a parsed file called `name`."""
     entries = document.entries("a spec", "{mesh: {tp: 4}, nodes: {...}}")
     if "format" in entries and not entries["format"].is_null:
         check_format(entries["format"].number("`format`"), entries["format"].place)
-    faults = Faults()
     if any(map(_is_repeated_field, entries.values())):
         return _finished(_read_message(entries), name, faults)
     spec = pb.Spec()
-    with faults.collect():
+    has_mesh = "mesh" in entries or "devices" in entries
+    with faults.collect() if has_mesh else faults.collect_in_mesh():  # the unknown key may be a misspelt `mesh`
         document.check_keys("a spec", ("format", "devices", "reduce_in", *_SECTIONS))
-    with faults.collect():
+    with faults.collect_in_mesh():
         if (devices := entries.get("devices")) and not devices.is_null:
             spec.devices = devices.number("`devices`")
     if (wide := entries.get("reduce_in")) and not wide.is_null:
         spec.reduce_in = str(wide.plain())
     for key, (add, example) in _SECTIONS.items():
-        with faults.collect():
+        collect = faults.collect_in_mesh if key == "mesh" else faults.collect
+        with collect():
             for entry, item in entries[key].entries(f"`{key}`", example).items() if key in entries else ():
-                with faults.collect():
+                before = faults.count
+                with collect():
                     add(spec, entry, item)
+                if faults.count > before and key in _ANNOTATIONS:
+                    faults.unread.append(_ANNOTATIONS[key](pattern=entry, place=item.place))
     return _finished(spec, name, faults)
 
 
-def _finished(spec: pb.Spec, name: str, faults: Faults) -> pb.Spec:
+def _finished(spec: pb.Spec, name: str, faults: SpecFaults) -> pb.Spec:
     spec.format = spec.format or FORMAT
     for tensor in spec.tensors:
         tensor.place = tensor.place or name
     for node in spec.nodes:
         node.place = node.place or name
-    with faults.collect():
-        validate(spec, name)
-    faults.raise_any()
+    drop_invalid(spec, name, faults)
     return spec
 
 
@@ -127,8 +146,13 @@ def _add_node(spec: pb.Spec, pattern: str, item: Item) -> None:
             with faults.collect():
                 if key in entries and not entries[key].is_null:
                     fields[key] = read(entries[key], f"`{key}` of {what}")
-        faults.raise_any()
-        spec.nodes.add(pattern=pattern, place=annotation.place, priority=_read_priority(entries, pattern), **fields)
+        if "strategy" in entries and "strategy" not in fields and faults.count:
+            fields.pop("out_strategy", None)  # it means nothing alone
+        with faults.collect():
+            priority = _read_priority(entries, pattern)
+            if fields or not faults.count:
+                spec.nodes.add(pattern=pattern, place=annotation.place, priority=priority, **fields)
+    faults.raise_any()
 
 
 def _read_priority(entries: dict[str, Item], pattern: str) -> int:

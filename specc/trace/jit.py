@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import statistics
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
@@ -122,10 +123,16 @@ class Jitted:
         symbolic = symbolic_types(self._function, self._dims, args, kwargs)
         return tuple((at, symbolic.get(at, part)) for at, part in key_of(args, kwargs, arrays))
 
-    def _for_training(self, batch: Mapping[str, Array]) -> tuple[onnx.ModelProto, Mapping[str, Any]]:
-        """The labels are the loss's, unless the function asks for them."""
+    def _for_training(self, batch: Mapping[str, Array], any_rows: bool) -> tuple[onnx.ModelProto, Mapping[str, Any]]:
+        """The labels are the loss's, unless the function asks for them. `any_rows` makes the batch symbolic."""
         formals = inspect.signature(self._function).parameters
-        traced = self._unsharded((), {name: it for name, it in batch.items() if name != LABELS or name in formals})
+        arguments, dims = {name: it for name, it in batch.items() if name != LABELS or name in formals}, {**self._dims}
+        if any_rows:
+            lengths = {name: len(it) for name, it in arguments.items() if it.ndim}
+            rows = next((axes[0] for axes in dims.values() if 0 in axes), "rows")
+            in_batch = [name for name, length in lengths.items() if length == statistics.mode(lengths.values())]
+            dims |= {name: {0: rows, **dims.get(name, {})} for name in in_batch}
+        traced = Jitted(self._function, self._spec, dims)._unsharded((), arguments)
         return traced.model, {value.name: parameter for parameter, value in traced.trace.parameters.items()}
 
     def _unsharded(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Traced:

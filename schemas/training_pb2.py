@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cspecc/schemas/training.proto\x12\x05specc\"\x8e\x03\n\x0cTrainingStep\x12\x0e\n\x06\x66ormat\x18\x01 \x01(\r\x12\x0c\n\x04loss\x18\x02 \x01(\t\x12\x11\n\toptimizer\x18\x03 \x01(\t\x12\x31\n\nparameters\x18\x04 \x03(\x0b\x32\x1d.specc.TrainingStep.Parameter\x12*\n\x05state\x18\x05 \x03(\x0b\x32\x1b.specc.TrainingStep.Carried\x12/\n\nstatistics\x18\x06 \x03(\x0b\x32\x1b.specc.TrainingStep.Carried\x12\x15\n\rlearning_rate\x18\x07 \x01(\t\x12\x0e\n\x06number\x18\x08 \x01(\t\x12\r\n\x05share\x18\t \x01(\t\x12\x11\n\tfirst_row\x18\n \x01(\t\x12\x0c\n\x04sums\x18\x0b \x03(\t\x1a(\n\x07\x43\x61rried\x12\r\n\x05input\x18\x01 \x01(\t\x12\x0e\n\x06output\x18\x02 \x01(\t\x1a<\n\tParameter\x12\r\n\x05input\x18\x01 \x01(\t\x12\x0e\n\x06output\x18\x02 \x01(\t\x12\x10\n\x08gradient\x18\x03 \x01(\tb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cspecc/schemas/training.proto\x12\x05specc\"\xf3\x03\n\x0cTrainingStep\x12\x0e\n\x06\x66ormat\x18\x01 \x01(\r\x12\x0c\n\x04loss\x18\x02 \x01(\t\x12\x11\n\toptimizer\x18\x03 \x01(\t\x12\x31\n\nparameters\x18\x04 \x03(\x0b\x32\x1d.specc.TrainingStep.Parameter\x12*\n\x05state\x18\x05 \x03(\x0b\x32\x1b.specc.TrainingStep.Carried\x12/\n\nstatistics\x18\x06 \x03(\x0b\x32\x1b.specc.TrainingStep.Carried\x12\x15\n\rlearning_rate\x18\x07 \x01(\t\x12\x0e\n\x06number\x18\x08 \x01(\t\x12\r\n\x05share\x18\t \x01(\t\x12\x11\n\tfirst_row\x18\n \x01(\t\x12\x0c\n\x04sums\x18\x0b \x03(\t\x12)\n\x06totals\x18\x0c \x03(\x0b\x32\x19.specc.TrainingStep.Total\x12\x11\n\tis_finite\x18\r \x01(\t\x1a(\n\x07\x43\x61rried\x12\r\n\x05input\x18\x01 \x01(\t\x12\x0e\n\x06output\x18\x02 \x01(\t\x1a%\n\x05Total\x12\r\n\x05input\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t\x1a<\n\tParameter\x12\r\n\x05input\x18\x01 \x01(\t\x12\x0e\n\x06output\x18\x02 \x01(\t\x12\x10\n\x08gradient\x18\x03 \x01(\tb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,9 +32,11 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'specc.schemas.training_pb2'
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_TRAININGSTEP']._serialized_start=40
-  _globals['_TRAININGSTEP']._serialized_end=438
-  _globals['_TRAININGSTEP_CARRIED']._serialized_start=336
-  _globals['_TRAININGSTEP_CARRIED']._serialized_end=376
-  _globals['_TRAININGSTEP_PARAMETER']._serialized_start=378
-  _globals['_TRAININGSTEP_PARAMETER']._serialized_end=438
+  _globals['_TRAININGSTEP']._serialized_end=539
+  _globals['_TRAININGSTEP_CARRIED']._serialized_start=398
+  _globals['_TRAININGSTEP_CARRIED']._serialized_end=438
+  _globals['_TRAININGSTEP_TOTAL']._serialized_start=440
+  _globals['_TRAININGSTEP_TOTAL']._serialized_end=477
+  _globals['_TRAININGSTEP_PARAMETER']._serialized_start=479
+  _globals['_TRAININGSTEP_PARAMETER']._serialized_end=539
 # @@protoc_insertion_point(module_scope)

@@ -22,14 +22,15 @@ from specc.progress import progress
 from specc.train.batches import batches_of
 from specc.train.losses import Loss
 from specc.train.optimizers import Optimizer
+from specc.train.reductions import parts_refused
 
 
 @runtime_checkable
 class _Traceable(Protocol):
     """What `specc.jit` gives."""
 
-    def _for_training(self, batch: Mapping[str, Array]) -> tuple[onnx.ModelProto, Mapping[str, Any]]:
-        """The model for such a batch, and its `Parameter`s by name."""
+    def _for_training(self, batch: Mapping[str, Array], any_rows: bool) -> tuple[onnx.ModelProto, Mapping[str, Any]]:
+        """Returns the model for such a batch, or for one with `any_rows`, and its `Parameter`s by name."""
 
 
 class Trainer:
@@ -61,7 +62,8 @@ class Trainer:
             self._start: Callable[[ModelLike], TrainingRun] = lambda source: TrainingRun(
                 source, loss, optimizer, options, opened, backend == "ascend", folder
             )
-            self._function, self._parts = model if isinstance(model, _Traceable) else None, options.get("accumulate", 1)
+            self._function = model if isinstance(model, _Traceable) else None
+            self._has_parts = options.get("accumulate", 1) != 1
             self._parameters: Mapping[str, Any] = {}
             self._started = None if isinstance(model, _Traceable) else self._start(model)
             self._resources, self._is_closed = stack.pop_all(), False
@@ -72,7 +74,10 @@ class Trainer:
         return self._started.steps if self._started else 0
 
     def step(self, batch: Mapping[str, Any]) -> float:
-        """Takes one step on the model's inputs and `labels`. Gives the loss from before the update."""
+        """Takes one step on the model's inputs and `labels`. Gives the loss from before the update.
+
+        A step whose loss or gradient is not finite changes nothing, and raises. In float16 it lowers the loss scale.
+        """
         return self._run(batch).step(batch)
 
     def fit(
@@ -95,17 +100,23 @@ class Trainer:
         for name, count, least in (("steps", steps, 0), ("batch_size", batch_size, 1), ("save_every", save_every, 1)):
             if not (isinstance(count, int | np.integer) and count >= least) and (name, count) != ("batch_size", None):
                 raise UsageError(f"{name} must be a whole number from {least} up, not {count!r}")
-        self._run(next(batches_of(arrays, batch_size, 0)))
-        if checkpoint is not None and any(self._job.gather(Path(checkpoint).exists())):
-            self.load(checkpoint)
+        run = self._run(next(batches_of(arrays, batch_size, 0)))
+        run.check_data(arrays)
+        if checkpoint is not None:
+            run.check_target(checkpoint)
+            if any(self._job.gather(Path(checkpoint).exists())):
+                self.load(checkpoint)
         losses, batches = [], batches_of(arrays, batch_size, self.steps)
         with progress("training", steps - self.steps) as advance:
             while self.steps < steps:
                 losses.append(self.step(next(batches)))
-                if not math.isfinite(losses[-1]):
-                    fix = "lower the learning rate, or look for NaN in the data; nothing has been saved since"
-                    raise SpeccError(f"the loss is {losses[-1]} at step {self.steps}", fix)
-                if checkpoint is not None and (self.steps % save_every == 0 or self.steps == steps):
+                is_last = self.steps == steps
+                if not math.isfinite(losses[-1]):  # in float16, where `step` goes on
+                    fix = "lower the learning rate, or look for NaN in the data"
+                    raise SpeccError(f"the loss is {losses[-1]} at step {self.steps}, which has changed no weight", fix)
+                if is_last and run.skipped >= len(losses):
+                    raise SpeccError("every step overflowed in float16, so no weight has changed", "take more steps")
+                if checkpoint is not None and (is_last or (self.steps % save_every == 0 and not run.skipped)):
                     self.save(checkpoint)
                 if self._job.rank == 0:
                     advance(1)
@@ -129,7 +140,7 @@ class Trainer:
         self._run().save(path)
 
     def load(self, path: PathLike) -> None:
-        """Resumes from a checkpoint of the same parameters and kind of optimiser, on any mesh."""
+        """Resumes from a checkpoint of the same model, parameters and kind of optimiser, on any mesh."""
         self._run().load(path)
 
     def save_model(self, path: PathLike) -> None:
@@ -156,13 +167,25 @@ class Trainer:
         if self._started is None:
             if self._function is None or batch is None:
                 raise UsageError("a function has no parameters before it is traced", "call `step` or `fit` first")
-            part = {name: np.asarray(it) for name, it in batch.items()}
-            part = {name: it[: len(it) // self._parts] if it.ndim else it for name, it in part.items()}
             with self._job.raise_on_all():
-                model, self._parameters = self._function._for_training(part)
+                arrays = {name: np.asarray(it) for name, it in batch.items()}
+                model, self._parameters = _traced(self._function, arrays, self._has_parts)
             self._started = self._start(model)
         return self._started
 
     def _assign(self, run: TrainingRun, fetch: Callable[[str], Array] | None = None) -> None:
         for name in (name for name in run.parameters if name in self._parameters):
             self._parameters[name].value = (fetch or run.fetch)(name)
+
+
+def _traced(
+    function: _Traceable, batch: Mapping[str, Array], has_parts: bool
+) -> tuple[onnx.ModelProto, Mapping[str, Any]]:
+    """For parts the number of rows is a symbol, so that the graph shows what the function does with it."""
+    if any(array.ndim for array in batch.values()) and not any(array.ndim and len(array) for array in batch.values()):
+        raise SpeccError("the batch is empty")
+    whole = function._for_training(batch, any_rows=False)
+    try:
+        return function._for_training(batch, any_rows=True) if has_parts else whole
+    except (SpeccError, TypeError, ValueError) as error:
+        raise parts_refused(f"the function needs a fixed number of rows: {error}") from error

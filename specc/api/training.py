@@ -1,7 +1,7 @@
 """`specc.training_step`."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from numbers import Integral
 from typing import Any, NamedTuple, Unpack
 
@@ -12,22 +12,23 @@ from specc.api.planning import PlanOptions, graph_for, make_plan
 from specc.api.training_search import best_for_training
 from specc.converters import ir11_read, ir11_write
 from specc.converters.model_file import embed_data, refuse_own_files
-from specc.errors import SpeccError, SpeccWarning, UsageError, warn, warning_once
+from specc.errors import SpeccError, SpeccWarning, UsageError, warning_once
 from specc.files import PathLike
-from specc.ir.graph import Graph
 from specc.ir.source.model import ModelLike, Source, open_model
 from specc.plan.plan import Plan
 from specc.schemas.spec_pb2 import Spec
 from specc.spec.embedded import read_embedded, write_embedded
 from specc.spec.match.layouts import mesh_of
 from specc.spec.training import read_training
-from specc.train.exporters import restore
+from specc.train.exporters import refuse_folded, restore, warn_of_scalars
 from specc.train.follow import step_spec
 from specc.train.losses import Loss, with_loss
 from specc.train.optimizers import Optimizer, check_number
 from specc.train.parameters import trainable
 from specc.train.precision import HALF_TYPES
+from specc.train.reductions import BatchReductions
 from specc.train.step import Recipe, build_step
+from specc.train.ties import refuse_twins
 from specc.train.weights import Weights
 
 
@@ -52,6 +53,7 @@ class Step(NamedTuple):
     source: Source  # annotated. The external data of frozen weights stays where it is.
     weights: Weights  # the model that it trains
     forward: Plan
+    reductions: BatchReductions | None  # where a batch runs in parts
 
 
 @warning_once()
@@ -70,7 +72,7 @@ def training_step(
         tie: For each weight that is to be one with another, the name of that other.
         untie: Names or globs of weights whose readers each get their own.
         clip_norm: The most that the norm of all gradients together may be.
-        accumulate: The parts that a trainer runs each batch in, for the same update.
+        accumulate: The parts that a trainer runs each batch in. A model whose update that would change is refused.
         recompute: Whether the backward pass makes activations again, in place of keeping them.
         mixed_precision: "float16", with loss scaling, or "bfloat16": the type of products. Weights stay float32.
         shard_optimizer: Whether the ranks that split the batch also split the optimiser's state and work.
@@ -88,27 +90,28 @@ def make_step(source: Source, loss: Loss, optimizer: Optimizer, options: Trainin
     planning: Any = {key: it for key, it in options.items() if key not in _OWN}
     if not _has_devices(source, planning):
         planning["devices"] = 1
-    weights = _restored(source, options)
+    weights, refuse_doubts = _restored(source, options)
     forward = with_loss(weights.source, loss, options.get("loss_of"))
 
-    def following(plan: Plan, shard_optimizer: bool) -> Source:
+    def following(plan: Plan, shard_optimizer: bool) -> Step:
         names = trainable(forward, plan.graph, _listed(options, "freeze"), _listed(options, "train_only"))
-        step = build_step(forward, plan, names, recipe)
+        step, reductions = build_step(forward, plan, names, recipe)
+        refuse_doubts({each.input for each in step.description.parameters})
         result = Source(step.model, source.path, is_trained=True)
         ir11_write.clear_fields(step.model)
         write_embedded(
             step.model, step_spec(step, graph_for(result, Spec()), plan, shard_optimizer, recipe.shard_parameters)
         )
-        return result
+        return Step(result, weights, plan, reductions)
 
     is_sharded = bool(options.get("shard_optimizer"))
     if options.get("auto"):
-        plan, is_sharded = best_for_training(forward, planning, following, is_sharded, options.get("accumulate", 1))
+        plan, is_sharded = best_for_training(
+            forward, planning, lambda *it: following(*it).source, is_sharded, options.get("accumulate", 1)
+        )
     else:
         plan = make_plan(forward, **planning)
-    if recipe.has_parts:
-        _warn_of_parts(plan.graph, loss)
-    return Step(following(plan, is_sharded), weights, plan)
+    return following(plan, is_sharded)
 
 
 def _recipe(optimizer: Optimizer, options: TrainingOptions) -> Recipe:
@@ -130,21 +133,23 @@ def _listed(options: Mapping[str, Any], key: str) -> list[str]:
     return [given] if isinstance(given := options.get(key) or (), str) else list(given)
 
 
-def _restored(source: Source, options: TrainingOptions) -> Weights:
+def _restored(source: Source, options: TrainingOptions) -> tuple[Weights, Callable[[Collection[str]], None]]:
+    """Returns the model with its weights restored, and a check that none of those which are trained is in doubt."""
     weights = Weights(source)
     weights.store_constants(_listed(options, "train_only"))
+    if not options.get("train_only"):
+        warn_of_scalars(weights)
     ties = options.get("tie") or {}
-    restore(weights, {*ties, *(name for pattern in _listed(options, "untie") for name in weights.untie(pattern))})
+    untied = {name for pattern in _listed(options, "untie") for name in weights.untie(pattern)}
+    twins = restore(weights, untied, ties)
     for dropped, kept in ties.items():
         weights.tie(kept, dropped)
-    return weights
 
+    def refuse_doubts(trained: Collection[str]) -> None:
+        refuse_twins(twins, trained, source.place)
+        refuse_folded(weights, trained, untied)
 
-def _warn_of_parts(graph: Graph, loss: Loss) -> None:
-    if norms := [node for node in graph.nodes if node.op == "BatchNormalization" and node.attrs.get("training_mode")]:
-        warn(f"{norms[0]!r} normalises each part by itself, so parts do not give the whole batch's update")
-    if loss == "output" and (means := [node for node in graph.nodes if "ignore_index" in node.attrs]):
-        warn(f"parts count by their rows, not by the labels that {means[0]!r} counts; the loss cross_entropy does that")
+    return weights, refuse_doubts
 
 
 def convert_step(

@@ -11,7 +11,7 @@ from specc.ir.graph import Graph, Value
 from specc.ir.names import fresh
 from specc.ir.source.model import Source
 from specc.ir.write import write_model
-from specc.layout.size import Shape
+from specc.layout.size import Shape, Size
 from specc.passes.fold import fold_constants
 from specc.passes.load import LOADING, load_graph
 from specc.passes.opset import change_opset
@@ -23,7 +23,7 @@ _OLDEST_OPSET = 16  # where ScatterND learnt to add
 def load_for_gradients(
     source: Source,
     weights: Collection[str],
-    dims: Mapping[str, int] | None = None,
+    dims: Mapping[str, Size] | None = None,
     fix: Mapping[str, str] | None = None,
 ) -> Graph:
     """The initializers among `weights` are its last inputs: as constants, small ones would be folded away."""

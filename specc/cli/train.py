@@ -114,6 +114,7 @@ def run(args: argparse.Namespace) -> None:
 
     def work(is_reporting: bool) -> None:
         with Trainer(args.model, loss, optimizer, backend=args.backend, threads=args.threads, **options) as trainer:
+            trainer._run().check_target(args.output, may_replace_model=True)
             shapes = trainer.shapes
             if is_reporting and not args.json:
                 print("\n".join(_trained(shapes)), flush=True)
@@ -129,7 +130,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _check_output(args: argparse.Namespace) -> None:
-    """Before training, so that no work is lost."""
+    """Refuses an output that would replace a file which training reads."""
     output = Path(args.output).resolve()
     if output.is_dir() or output in [Path(path).resolve() for path in (args.data, args.checkpoint, args.spec) if path]:
         raise UsageError("this is a folder, or a file that training reads", "choose another output", place=args.output)

@@ -12,6 +12,8 @@ def batches_of(data: Mapping[str, Array], size: int | None, taken: int) -> Itera
     """Each batch depends only on its number, so a resumed run sees the same ones. A pass leaves out the odd rows."""
     counts = {name: len(array) for name, array in data.items() if array.ndim}
     rows = min(counts.values(), default=0)
+    if counts and not max(counts.values()):
+        raise SpeccError("the data has no rows")
     if size is not None and (len(set(counts.values())) > 1 or rows < size):
         found = ", ".join(f"{name} has {count}" for name, count in counts.items())
         raise SpeccError(f"all arrays must have the same number of rows, and at least a batch of {size}", found)

@@ -39,14 +39,22 @@ class Form(NamedTuple):
         return f"{self.dtype} {shape_text(self.shape)}"
 
 
+class RunInfo(NamedTuple):
+    """What a checkpoint says of its run."""
+
+    steps: int
+    optimizer: str
+    model: str  # its fingerprint, which the checkpoints of the first two releases lack
+
+
 def write_checkpoint(
-    job: Job, path: PathLike, steps: int, optimizer: str, forms: Mapping[str, Form], fetch: Callable[[str], Array]
+    job: Job, path: PathLike, run: RunInfo, forms: Mapping[str, Form], fetch: Callable[[str], Array]
 ) -> dict[str, int]:
     """Every process fetches each tensor, and process 0 writes it. Gives where each starts in the file.
 
     The library can only write tensors that are all in memory.
     """
-    digest, entries, end = xxhash.xxh3_64(f"{steps} {optimizer}".encode()), dict[str, Any](), 0
+    digest, entries, end = xxhash.xxh3_64(f"{run.steps} {run.optimizer}".encode()), dict[str, Any](), 0
     for name, form in sorted(forms.items()):
         entries[name] = {
             "dtype": _CODES[form.dtype],
@@ -55,7 +63,7 @@ def write_checkpoint(
         }
 
     def header() -> bytes:  # a checksum's length does not vary
-        fields = {"format": FORMAT, "steps": steps, "optimizer": optimizer, "checksum": digest.hexdigest()}
+        fields = {"format": FORMAT, **run._asdict(), "checksum": digest.hexdigest()}
         text = json.dumps({"__metadata__": {f"specc.{key}": str(it) for key, it in fields.items()}, **entries}).encode()
         return struct.pack("<Q", length := len(text) + -len(text) % 8) + text.ljust(length)
 
@@ -97,6 +105,7 @@ class Checkpoint:
             fields = {key.removeprefix("specc."): it for key, it in (file.metadata() or {}).items() if "specc." in key}
             _check_format(fields.get("format"), path)
             self.steps, self.optimizer, names = int(fields["steps"]), fields["optimizer"], sorted(file.keys())
+            self.model = fields.get("model")
         digest = xxhash.xxh3_64(f"{self.steps} {self.optimizer}".encode())
         for name in names:
             digest.update(name.encode())
@@ -110,14 +119,15 @@ class Checkpoint:
         with self._opened() as file:  # for each tensor anew, or the pages of the whole file would stay mapped
             return np.asarray(file.get_tensor(name))
 
-    def sources(self, optimizer: str, state: Mapping[str, Form], older: Mapping[str, str]) -> dict[str, str]:
-        """The tensor that gives each of `state`. `older` says what stands for one that earlier steps did not have.
+    def sources(self, run: RunInfo, state: Mapping[str, Form], older: Mapping[str, str]) -> dict[str, str]:
+        """Returns the stored tensor that gives each of `state`, or raises if the checkpoint is of another run.
 
-        Where that is nothing, so is its source, and the checkpoint may have it or not.
+        `older` says what stands for a tensor that earlier releases did not store. Where that is nothing, so is its
+        source, and the checkpoint may have it or not.
         """
         place = str(self._path)
-        if self.optimizer != optimizer:
-            raise SpeccError(f"the checkpoint was trained with {self.optimizer}, not {optimizer}", place=place)
+        if self.optimizer != run.optimizer:
+            raise SpeccError(f"the checkpoint was trained with {self.optimizer}, not {run.optimizer}", place=place)
         sources = {name: name if name in self.forms else older.get(name, name) for name in state}
         extra = {name: name for name in self.forms.keys() - state.keys() - older.keys()}
         for name, source in sorted((sources | extra).items()):
@@ -126,9 +136,15 @@ class Checkpoint:
                 raise SpeccError(
                     "the checkpoint is of another model, or other weights were frozen or tied",
                     f'"{name}" is {has} in the checkpoint, and {wants} in this step',
-                    *(["if it was trained apart from a weight that it is tied to now, give --untie"] * (name in extra)),
+                    "--tie, --untie and --freeze can make this step's weights those of the checkpoint",
                     place=place,
                 )
+        if self.model not in (None, run.model):
+            raise SpeccError(
+                "the checkpoint is of another model: the graph, or a weight that is not trained, differs",
+                "give the model that it was trained on, or another checkpoint file",
+                place=place,
+            )
         return sources
 
     @contextmanager

@@ -8,20 +8,35 @@ from onnx import TensorProto
 from specc.autodiff.forward import Writer, load_for_gradients
 from specc.autodiff.terms import Term
 from specc.errors import SpeccError, UsageError, nearest
-from specc.ir.graph import FLOATS, Graph, Value
+from specc.ir.graph import FLOATS, Graph, Node, Value
 from specc.ir.source.model import Source
 from specc.ir.write import value_info, write_model
-from specc.layout.size import as_size
+from specc.layout.size import as_size, product
 from specc.passes.load import load_graph
+from specc.rules import rule_of
 
 Loss = Literal["cross_entropy", "squared_error", "output"]
 
 LABELS = "labels"
+LOSS_SCOPE = "specc.loss"  # starts the names of the nodes that are added for the loss
 _OLDEST_OPSET = 11  # that has GatherElements
 
 
+def is_classification(node: Node) -> bool:
+    return node.op in ("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss")
+
+
+def unmoved(value: Value) -> Value:
+    """Returns the earliest value that has the same elements, before any node that only moves or casts them."""
+    while (node := value.owner) and (node.op == "Cast" or rule_of(node).moves):
+        if len(node.results) > 1 or product(node.input().dims) != product(value.dims):
+            break
+        value = node.input()
+    return value
+
+
 def with_loss(source: Source, loss: Loss, output: str | None) -> Source:
-    """The model with the mean loss as its only output, and the input `labels` if the loss needs it."""
+    """Returns the model with the mean loss as its only output, and the input `labels` if the loss needs it."""
     if loss not in get_args(Loss):
         raise UsageError(f"there is no loss {loss!r}", f"the losses are {', '.join(get_args(Loss))}")
     graph = load_graph(source)
@@ -30,14 +45,15 @@ def with_loss(source: Source, loss: Loss, output: str | None) -> Source:
     result, model = _chosen(graph, loss, output), onnx.ModelProto()
     model.CopyFrom(graph.source.proto)
     emit = Writer(graph.opsets, [*graph.taken, *(node.name for node in graph.nodes), LABELS])
-    emit.scope, y = "specc.loss", Term(emit, result.name, result.dtype)
+    emit.scope, y = LOSS_SCOPE, Term(emit, result.name, result.dtype)
     if loss == "output":
         mean = y.mean(range(result.rank), keep=False)
     elif loss == "squared_error":
         error = y - _labels(model, graph, y, result, result.dtype, result.rank)
         mean = (error * error).mean(range(result.rank), keep=False)
     else:
-        mean = _cross_entropy(y, _labels(model, graph, y, result, TensorProto.INT64, result.rank - 1), result.rank - 1)
+        labels = _labels(model, graph, y, result, TensorProto.INT64, result.rank - 1)
+        mean = _cross_entropy(_log_probabilities(model, y, result), labels, result.rank - 1)
     name = mean.name if mean.name == "loss" else emit.define(emit.fresh("loss"), "Identity", mean.name)
     model.graph.node.extend(emit.proto.node)
     model.graph.initializer.extend(emit.proto.initializer)
@@ -62,7 +78,7 @@ def _chosen(graph: Graph, loss: Loss, name: str | None) -> Value:
 
 
 def _labels(model: onnx.ModelProto, graph: Graph, y: Term, result: Value, dtype: int, rank: int) -> Term:
-    """A new input, with the first `rank` dimensions of the result."""
+    """Adds the input `labels`, with the first `rank` dimensions of the result."""
     shape, labels = result.dims[:rank], Term(y.emit, LABELS, dtype)
     model.graph.input.append(value_info(Value(LABELS, dtype, shape)))
     named = {as_size(atom) for atom in graph.origins if atom.kind == "input"}
@@ -72,9 +88,37 @@ def _labels(model: onnx.ModelProto, graph: Graph, y: Term, result: Value, dtype:
     return labels.op("Reshape", y.op("Shape").op("Gather", labels.named(y.emit.sizes(range(rank)))))
 
 
-def _cross_entropy(scores: Term, labels: Term, axis: int) -> Term:
+def _log_probabilities(model: onnx.ModelProto, y: Term, result: Value) -> Term:
+    """Returns the logarithm of each class's probability, for an output of scores or of probabilities.
+
+    A final Softmax or Sigmoid is changed in `model`, since the logarithm of a probability that underflows is lost.
+    """
+    last, axis = unmoved(result).owner, result.rank - 1
+    is_binary = result.dims[axis] == 1  # the one column is for the label 1
+    if last and last.op == "Sigmoid" and not is_binary:
+        raise SpeccError(
+            f"cross_entropy needs one class for each label, but the last, {last!r}, scores each column by itself",
+            'a binary classifier has a last dimension of 1; otherwise use the loss "squared_error" or "output"',
+        )
+    if last and last.op in ("LogSoftmax", "Softmax") and is_binary:
+        raise SpeccError(f"cross_entropy needs the classes last, but {last!r} gives {result!r}")
+    if last and last.op == "LogSoftmax":
+        return y
+    if last and last.op in ("Sigmoid", "Softmax"):
+        written = next((node for node in model.graph.node if last.output().name in node.output), None)
+        if written is None or written.op_type != last.op:  # it is inside a function, which other nodes may call
+            probabilities = (1 - y).op("Concat", y, axis=axis) if is_binary else y
+            return probabilities.op("Log")
+        written.op_type = "Identity" if is_binary else "LogSoftmax"
+        if not is_binary:
+            return y
+    scores = (y * 0).op("Concat", y, axis=axis) if is_binary else y
+    return scores.op("LogSoftmax", axis=axis)
+
+
+def _cross_entropy(logs: Term, labels: Term, axis: int) -> Term:
     """A negative label, such as the -100 of padding, does not count. With none that counts, the loss is 0."""
     counts = (labels.cast(TensorProto.FLOAT) > -0.5).unsqueeze([axis])
-    picked = scores.op("LogSoftmax", axis=axis).op("GatherElements", labels.unsqueeze([axis]).where(counts), axis=axis)
-    total, count = (term.where(counts).sum(range(axis + 1), keep=False) for term in (picked, scores.constant(1)))
+    picked = logs.op("GatherElements", labels.unsqueeze([axis]).where(counts), axis=axis)
+    total, count = (term.where(counts).sum(range(axis + 1), keep=False) for term in (picked, logs.constant(1)))
     return -total / count.op("Max", 1)

@@ -1,13 +1,12 @@
 """Which of a model's initializers are trained. ONNX stores constants and parameters alike."""
 
 import fnmatch
-import json
 from collections.abc import Sequence
 
 from specc.errors import SpeccError, nearest
 from specc.ir.graph import FLOATS, Graph, Value
 from specc.ir.source.model import Source
-from specc.train.exporters import TRACED_KEY, exported_constants, notes_of
+from specc.train.exporters import exported_constants, exported_parameters, traced_parameters
 
 # From this operand on, the operator takes running statistics, bounds, ratios or class weights.
 _FIRST_SETTING = {
@@ -21,13 +20,12 @@ _FIRST_SETTING = {
 
 
 def trainable(source: Source, graph: Graph, freeze: Sequence[str], only: Sequence[str]) -> list[str]:
-    """The floating-point initializers that the user chooses, apart from scalars and the exporter's constants."""
+    """Returns the floating-point initializers that the user chooses. A scalar must be recorded as a parameter."""
     proto = source.proto.graph
     stored = [tensor for tensor in proto.initializer if tensor.data_type in FLOATS]
-    constants = exported_constants(proto)
-    names = {tensor.name: bool(tensor.dims) and tensor.name not in constants for tensor in stored}
-    if (traced := notes_of(source.proto.metadata_props).get(TRACED_KEY)) is not None:
-        parameters = set(json.loads(traced))
+    constants, recorded = exported_constants(proto), exported_parameters(proto)
+    names = {it.name: it.name in recorded or (bool(it.dims) and it.name not in constants) for it in stored}
+    if (parameters := traced_parameters(source.proto)) is not None:
         names = {name: name in parameters for name in names}
     aliases = {name: _aliases(graph, name) for name in names} if freeze or only else {}
 

@@ -3,7 +3,9 @@
 import copy
 import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -12,8 +14,10 @@ from specc.errors import SpeccError
 from specc.ir.collectives import POINT_TO_POINT
 from specc.ir.constant import Array
 from specc.ir.phases import Phase
+from specc.runtime.backends.ort import OrtModel, Settings
 from specc.runtime.schedule import Marker, Program, Schedule, ScheduleStep, Transfer
-from specc.train.losses import LABELS, Loss
+from specc.train.losses import LABELS
+from specc.train.reductions import BatchReductions
 
 _TRANSFERS, _ADDITIONS, _WORK = range(3)  # their order in a tick
 
@@ -21,42 +25,50 @@ _TRANSFERS, _ADDITIONS, _WORK = range(3)  # their order in a tick
 class Part(NamedTuple):
     feeds: dict[str, Array]
     first_row: int
-    share: float  # of the batch's loss
+    share: float  # of the batch's rows
 
 
-@dataclass(frozen=True)
 class Division:
-    """How a model's batches are divided. `axes` are those of the inputs that have rows."""
+    """Divides batches into `count` parts, each with a multiple of `unit` rows, and works out their totals."""
 
-    axes: Mapping[str, int]
-    unit: int  # a part has a multiple of this many rows
-    count: int
-    loss: Loss
+    def __init__(self, reductions: BatchReductions, unit: int, count: int, folder: Path | None) -> None:
+        self._axes, self._totals, self._unit, self._count = reductions.axes, reductions.totals, unit, count
+        model = reductions.totals_model
+        self._session = model and OrtModel(model, folder, Settings(), "the totals of a batch")
 
     def parts(self, batch: Mapping[str, Array]) -> list[Part]:
         lengths = {
             name: batch[name].shape[axis]
-            for name, axis in self.axes.items()
+            for name, axis in self._axes.items()
             if name in batch and batch[name].ndim > axis
         }
-        if self.count == 1 or not lengths:
-            return [Part(dict(batch), 0, 1.0)]
-        rows = next(iter(lengths.values()))
-        if rows % self.unit or rows < self.unit * self.count:
-            need = f"each part needs a multiple of {self.unit}" if self.unit > 1 else "each part needs a row"
-            raise SpeccError(f"a batch of {rows} rows cannot run in {self.count} parts", need)
+        if not lengths:
+            return [Part(dict(batch), 0, 1.0)]  # checking its inputs will say what is missing
+        rows, unit, count = next(iter(lengths.values())), self._unit, self._count
+        if rows % unit or rows < unit * count:
+            need = f"each part needs a multiple of {unit}" if unit > 1 else "each part needs a row"
+            raise SpeccError(f"a batch of {rows} rows cannot run in {count} parts", need)
         if odd := [name for name, length in lengths.items() if length != rows and (name != LABELS or length % rows)]:
             raise SpeccError(f'"{odd[0]}" has {lengths[odd[0]]} rows, but the batch has {rows}')
-        starts = [rows // self.unit * index // self.count * self.unit for index in range(self.count)]
+        starts = [rows // unit * index // count * unit for index in range(count)]
         split = {
-            name: np.split(batch[name], [it * (n // rows) for it in starts[1:]], self.axes[name])
+            name: np.split(batch[name], [it * (n // rows) for it in starts[1:]], self._axes[name])
             for name, n in lengths.items()
         }
-        feeds = [{**batch, **{name: own[index] for name, own in split.items()}} for index in range(self.count)]
-        counts = np.diff([*starts, rows])
-        if self.loss == "cross_entropy" and LABELS in batch:
-            counts = np.array([np.count_nonzero(each[LABELS] >= 0) for each in feeds])
-        return list(itertools.starmap(Part, zip(feeds, starts, counts / max(counts.sum(), 1), strict=True)))
+        feeds = [{**batch, **{name: own[index] for name, own in split.items()}} for index in range(count)]
+        return list(itertools.starmap(Part, zip(feeds, starts, np.diff([*starts, rows]) / rows, strict=True)))
+
+    def totals(self, parts: Sequence[Part]) -> dict[str, Array]:
+        """Returns the whole batch's value of each total, under that value's name."""
+        if not (session := self._session):
+            return {}
+        found = zip(*(session([part.feeds[name] for name in session.inputs]) for part in parts), strict=True)
+        whole = {}
+        for total, values in zip(self._totals, map(np.stack, found), strict=True):
+            mean = partial(np.average, weights=[part.share for part in parts])
+            combine = mean if total.reduction == "mean" else getattr(np, total.reduction)
+            whole[total.name] = np.asarray(combine(values, axis=0), values.dtype)
+        return whole
 
 
 def in_part(name: str, part: int) -> str:

@@ -1,6 +1,6 @@
 """A step's state on its ranks. A process holds only its ranks' pieces, and at times one whole tensor."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -48,15 +48,23 @@ class StepRanks:
             return np.array(whole_of(self.backend, name, self._holders[name], self.state))
 
     def checked(self, feeds: Mapping[str, Any]) -> dict[str, Array]:
+        """Returns the inputs as the step takes them. Narrower integers, such as int32 labels, are widened."""
         if taken := feeds.keys() & self.carried.keys():
             raise SpeccError(f'"{min(taken)}" is part of the state, and cannot be given with a batch')
-        return host_values(self._batch, feeds)
+        values = host_values(self._batch, feeds)
+        for name in (it.name for it in self._batch.inputs if it.dtype == "int64" and it.name in values):
+            if values[name].dtype.kind in "biu" and np.can_cast(values[name].dtype, np.int64):
+                values[name] = values[name].astype(np.int64, copy=False)
+        return values
 
-    def lengths(self, feeds: Mapping[str, Array]) -> dict[str, int]:
-        return check_inputs(self._batch, {name: form_of(value) for name, value in feeds.items()})
+    def lengths(self, feeds: Mapping[str, Array], absent: Container[str] = ()) -> dict[str, int]:
+        """Checks the inputs, apart from those that are still `absent`, and returns the lengths that they bind."""
+        inputs = [tensor for tensor in self._batch.inputs if tensor.name not in absent]
+        manifest = Bundle(inputs=inputs, requires=self._batch.requires, defaults=self._batch.defaults)
+        return check_inputs(manifest, {name: form_of(value) for name, value in feeds.items()})
 
-    def run(self, parts: Sequence[Mapping[str, Array]]) -> float:
-        """Gives the loss. The state changes only if all goes well."""
+    def run(self, parts: Sequence[Mapping[str, Array]]) -> tuple[float, bool]:
+        """Takes a step, and returns its loss and whether it was finite. After an error the state is as it was."""
         loaded, runner = self.loaded, self.backend.runner
         assert loaded is not None
         feeds = {
@@ -76,7 +84,10 @@ class StepRanks:
                 else:
                     self.put(state, name, loaded.whole(output, loaded.givers[output], values))
             self.state = state
-            return float(loaded.whole(self.step.loss, loaded.givers[self.step.loss], values))
+            loss, is_finite = (
+                loaded.whole(it, loaded.givers[it], values) for it in (self.step.loss, self.step.is_finite)
+            )
+            return float(loss), bool(is_finite)
 
     def _without_state(self, manifest: Bundle) -> Bundle:
         inputs = [tensor for tensor in manifest.inputs if tensor.name not in self.carried]

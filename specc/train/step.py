@@ -1,6 +1,6 @@
 """A training step: the model, its loss, the gradients and the update, as one ordinary ONNX model."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -25,11 +25,13 @@ from specc.schemas.training_pb2 import TrainingStep
 from specc.spec.training import write_training
 from specc.train.dropout import hash_dropouts
 from specc.train.lineage import Lineage, StepModel, key_of
+from specc.train.losses import LOSS_SCOPE
 from specc.train.optimizers import Optimizer
 from specc.train.parameters import is_setting, running_statistics
 from specc.train.precision import HALF_TYPES, SCALE_STATE, LossScale, narrow_products
 from specc.train.recompute import blocks_of, gather_again, recompute
-from specc.train.update import State, Update
+from specc.train.reductions import BatchReductions, batch_reductions, estimate_loss
+from specc.train.update import State, Statistic, Update
 
 
 class Recipe(NamedTuple):
@@ -41,16 +43,26 @@ class Recipe(NamedTuple):
     shard_parameters: bool = False
 
 
-def build_step(forward: Source, plan: Plan, names: Sequence[str], recipe: Recipe) -> StepModel:
-    """`forward` ends in its loss, and `plan` is its own. A weight with no gradient goes back to being a constant."""
-    builder = _Builder(forward, plan, names, recipe)
+def build_step(
+    forward: Source, plan: Plan, names: Sequence[str], recipe: Recipe
+) -> tuple[StepModel, BatchReductions | None]:
+    """Returns the step and, if it runs in parts, how they add up. `forward` ends in its loss, and `plan` is its own.
+
+    A weight with no gradient goes back to being a constant.
+    """
+    builder = _Builder(forward, plan, names, recipe, None)
     if len(builder.lineage.backward.pieces) < len(names):
         return build_step(forward, plan, list(builder.lineage.backward.pieces), recipe)
-    return builder.finish()
+    if not (recipe.has_parts and names):
+        return builder.finish(), None
+    reductions = batch_reductions(forward, plan, names)
+    return _Builder(forward, plan, names, recipe, reductions).finish(), reductions
 
 
 class _Builder:
-    def __init__(self, forward: Source, plan: Plan, names: Sequence[str], recipe: Recipe) -> None:
+    def __init__(
+        self, forward: Source, plan: Plan, names: Sequence[str], recipe: Recipe, reductions: BatchReductions | None
+    ) -> None:
         self.plan, self.recipe = plan, recipe
         self.statistics = running_statistics(plan.graph)
         dims, fix = {it.name: it.size for it in plan.spec.dims}, {it.name: it.value for it in plan.spec.fix}
@@ -60,12 +72,15 @@ class _Builder:
         weights = [graph.values[name] for name in names if not is_setting(graph.values[name])]
         twins: dict[str, str] = {}
         setting = partial(self.state.setting_name, dtype=TensorProto.INT64)
-        first_row = partial(setting, "first_row") if recipe.has_parts else None
+        self.share = None
+        if reductions:
+            self.share = self.state.setting("share", self.loss.dtype)
+            estimate_loss(graph, reductions, self.share, self.state.add_total)
+        first_row = partial(setting, "first_row") if reductions else None
         hash_dropouts(graph, batch_of(plan.graph), partial(setting, "number"), first_row)
         if recipe.mixed_precision:
             narrow_products(graph, HALF_TYPES[recipe.mixed_precision], twins)
-        self.emit.scope = "specc.loss"
-        self.share = self.state.setting("share", self.loss.dtype) if recipe.has_parts else None
+        self.emit.scope = LOSS_SCOPE
         self.scale = None
         if recipe.mixed_precision == "float16":
             self.scale = LossScale(*(self.state.add_zeros(name, TensorProto.FLOAT, ()) for name in SCALE_STATE))
@@ -85,17 +100,15 @@ class _Builder:
         self.place_in_stages()
         _threshold_softmaxes(graph)
         self.save_memory(weights)
-        self.emit.scope, loss = "specc.loss", Term(self.emit, self.loss.name, self.loss.dtype)
-        description.sums.append(self.summed(loss, self.loss.owner).name)
+        self.emit.scope, loss = LOSS_SCOPE, Term(self.emit, self.loss.name, self.loss.dtype)
+        description.sums.append((loss := self.summed(loss, self.loss.owner)).name)
         if self.share or self.recipe.recompute:  # the phases are marked, and results come from the last
             graph.outputs.clear()
             description.loss = self.emit.add_output(f"{self.loss.name}.mean", description.sums[0], self.loss)
+        norms = [node for node in graph.nodes if node.op == "BatchNormalization" and node.parameter("training_mode")]
+        statistics = [statistic for node in norms for statistic in self.statistics_of(node)]
         update = Update(self.state, self.lineage, self.recipe.optimizer, self.recipe.clip_norm, self.scale)
-        update.apply(weights)
-        for node in [
-            node for node in graph.nodes if node.op == "BatchNormalization" and node.parameter("training_mode")
-        ]:
-            self.follow_statistics(node, update)
+        update.apply(weights, loss, statistics)
         _leave_scopes(graph)
         model = self.emit.model()
         write_training(model, description)
@@ -134,8 +147,11 @@ class _Builder:
             lineage.stored_copies += gather_again(graph, set(weights), late, lineage.twins)
         graph.refresh()
 
-    def follow_statistics(self, node: Node, update: Update) -> None:
-        """onnxruntime's kernel writes over the statistics that it is given, so it gets others, which nothing reads."""
+    def statistics_of(self, node: Node) -> Iterator[Statistic]:
+        """Works out what a batch norm's running statistics are to move towards.
+
+        onnxruntime's kernel writes over the statistics that it is given, so it gets others, which nothing reads.
+        """
         x, axes = Term(self.emit, node.input().name, node.input().dtype), [0, *range(2, node.input().rank)]
         self.emit.scope, first = f"update/{node.name}", len(self.emit.added)
         centred = x - x.mean(axes)
@@ -148,7 +164,7 @@ class _Builder:
                 if key_of(node) not in self.lineage.originals:
                     term = self.summed(found.mean(axes, keep=False).cast(old.dtype), node)
                     self.lineage.stages |= {key_of(new): self.stage_of(node) for new in self.emit.added[first:]}
-                    update.average(old, term, node.parameter("momentum", 0.9), self.stage_of(node))
+                    yield Statistic(old, term, node.parameter("momentum", 0.9))
 
 
 def _threshold_softmaxes(graph: Graph) -> None:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial, reduce
 from operator import add
+from typing import NamedTuple
 
 from onnx import TensorProto
 
@@ -21,6 +22,14 @@ from specc.train.precision import LossScale
 
 _STEP_COUNT = "optimizer.steps"
 _CLIP_EPSILON = 1e-6  # as in PyTorch's clip_grad_norm_
+
+
+class Statistic(NamedTuple):
+    """A running statistic of a batch norm, and this batch's value of it."""
+
+    stored: Value
+    found: Term
+    momentum: float
 
 
 @dataclass
@@ -39,6 +48,12 @@ class State:
     def setting(self, field: str, dtype: int) -> Term:
         return Term(self.emit, self.setting_name(field, dtype), dtype)
 
+    def add_total(self, value: Value) -> Value:
+        """Adds the input that takes the whole batch's `value`."""
+        total = self.emit.add_input("specc.total", value.dtype, value.sizes)
+        self.description.totals.add(input=total.name, value=value.name)
+        return total
+
     def add_zeros(self, name: str, dtype: int, shape: Shape | None) -> Term:
         return Term(self.emit, self.emit.add_input(name, dtype, shape).name, dtype)
 
@@ -50,19 +65,21 @@ class State:
 
 
 class Update:
-    """With a loss scale, a step whose gradients are not finite changes nothing but that scale."""
+    """Writes the new state. A step whose loss or gradients are not finite changes nothing but the loss scale."""
+
+    _is_finite: Term
 
     def __init__(
         self, state: State, lineage: Lineage, optimizer: Optimizer, clip_norm: float | None, scale: LossScale | None
     ) -> None:
         self._state, self._emit, self._description = state, state.emit, state.description
         self._lineage, self._optimizer, self._clip_norm, self._scale = lineage, optimizer, clip_norm, scale
-        self._is_finite: Term | None = None
 
-    def apply(self, weights: Sequence[Value]) -> None:
+    def apply(self, weights: Sequence[Value], loss: Term, statistics: Sequence[Statistic]) -> None:
         emit, optimizer, gradients = self._emit, self._optimizer, {it: self._gradient(it) for it in weights}
-        factor = self._factor(gradients) if self._clip_norm or self._scale else None
-        emit.scope = "specc.update"
+        norm = self._norm(gradients, [loss, *(it.found for it in statistics)])
+        self._is_finite = norm < math.inf
+        factor = self._factor(norm) if self._clip_norm or self._scale else None
         dtypes = sorted({weight.dtype for weight in weights})
         shared = {dtype: optimizer._shared(self._rate(dtype), partial(self._count, dtype)) for dtype in dtypes}
         for weight, gradient in gradients.items():
@@ -77,12 +94,16 @@ class Update:
                 new = optimizer._update(old, scaled, [old.named(it.output) for it in pairs], shared[old.dtype])
                 self._description.parameters.add(**self._give(old, new), gradient=gradient.name)
                 self._lineage.moments[old.name] = [name for pair in pairs for name in (pair.input, pair.output)]
+        for statistic in statistics:
+            self._average(*statistic)
+        flag = Value(self._is_finite.name, TensorProto.BOOL, ())
+        self._description.is_finite = emit.add_output("specc.is_finite", flag.name, flag)
 
-    def average(self, statistic: Value, found: Term, momentum: float, stage: int) -> None:
-        old = Term(self._emit, statistic.name, statistic.dtype)
+    def _average(self, statistic: Value, found: Term, momentum: float) -> None:
+        self._emit.scope, old = f"update/{statistic.name}", Term(self._emit, statistic.name, statistic.dtype)
         self._description.sums.append(found.name)
         faded = old * momentum
-        self._lineage.stages[faded.name] = stage
+        self._lineage.stages[faded.name] = self._lineage.stages[found.name]
         self._description.statistics.add(**self._give(old, faded + found * (1 - momentum)))
 
     @contextmanager
@@ -99,8 +120,8 @@ class Update:
             total = reduce(add, pieces)
             return pieces[0].named(self._emit.define(self._emit.fresh(f"{weight.name}.grad"), "Identity", total.name))
 
-    def _factor(self, gradients: dict[Value, Term]) -> Term:
-        """What unscales and clips every gradient. Each stage adds up the squares of its own weights first."""
+    def _norm(self, gradients: dict[Value, Term], others: Sequence[Term]) -> Term:
+        """Returns the norm of all gradients, or NaN if one of `others` is not finite. Each stage adds up its own."""
         emit, stages, squares = self._emit, self._lineage.stages, []
         for weight, gradient in gradients.items():
             with self._updating(weight):
@@ -108,12 +129,19 @@ class Update:
                 stages[square.name] = min(self._lineage.backward.pieces[weight.name])
                 squares.append(square)
         emit.scope, totals = "specc.update", []
+        for other in others:
+            squares.append((other * 0).op("ReduceSum", keepdims=0).cast(TensorProto.FLOAT))
+            stages[squares[-1].name] = stages[other.name]
         for first, *others in grouped(squares, lambda square: stages[square.name]):
             totals.append(first.op("Sum", *others))
             stages[totals[-1].name] = stages[first.name]
-        norm, factor = totals[0].op("Sum", *totals[1:]).op("Sqrt"), totals[0].constant(1)
+        return totals[0].op("Sum", *totals[1:]).op("Sqrt")
+
+    def _factor(self, norm: Term) -> Term:
+        """Returns what unscales and clips every gradient, and moves the loss scale."""
+        factor = norm.constant(1)
         if self._scale:
-            self._is_finite, factor = norm < math.inf, 1 / self._scale.factor(TensorProto.FLOAT)
+            factor = 1 / self._scale.factor(TensorProto.FLOAT)
             for pair in zip(
                 (self._scale.halvings, self._scale.finite_steps), self._scale.after(self._is_finite), strict=True
             ):
@@ -136,4 +164,4 @@ class Update:
         return self._steps.cast(dtype)
 
     def _give(self, old: Term, new: Term, renames: bool = False) -> dict[str, str]:
-        return self._state.give(old, new.where(self._is_finite, old) if self._is_finite else new, renames)
+        return self._state.give(old, new.where(self._is_finite, old), renames)

@@ -16,6 +16,11 @@ from specc.ir.names import fresh
 from specc.ir.source.model import Source
 
 
+def is_tie(node: onnx.NodeProto) -> bool:
+    """Tells whether `Weights.tie` wrote the node, as in a model that has been trained before."""
+    return bool(node.name == f"{node.output[0]}/{node.op_type}")
+
+
 class Weights:
     """A copy of a model. `origins` has, for each new weight, the one that it was merged with, or nothing."""
 
@@ -30,6 +35,10 @@ class Weights:
 
     def array(self, name: str) -> Array:
         return Constant(self.stored[name], self.source.folder).array()
+
+    def fresh(self, hint: str) -> str:
+        self._taken |= {name: 0 for name in self.stored if name not in self._taken}
+        return fresh(self._taken, hint)
 
     def store_constants(self, wanted: list[str]) -> None:
         """Some exporters keep weights in Constant nodes. Elsewhere such a node is one only if it is `wanted`."""
@@ -47,7 +56,7 @@ class Weights:
         self.origins[name] = self.origins.get(old, old)
 
     def add_bias(self, node: onnx.NodeProto, name: str) -> bool:
-        """Of zeros, to a layer that has none. Tells whether it could."""
+        """Adds a bias of zeros to a layer that has none, and tells whether it could."""
         weight = self.stored.get(node.input[1]) if len(node.input) == 2 else None
         if weight is None or node.op_type not in ("Conv", "Gemm", "LayerNormalization", "MatMul"):
             return False
@@ -82,7 +91,7 @@ class Weights:
         self._insert(0, "Transpose" if is_transposed else "Identity", [kept], dropped)
 
     def untie(self, pattern: str) -> set[str]:
-        """Each further reader of the weights gets a copy. Gives all their names."""
+        """Gives each further reader of the matching weights a copy, and returns all their names."""
         copies = {
             it.output[0]: it.input[0]
             for it in self.graph.node

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 
 import specc
@@ -18,6 +19,11 @@ def train(folder, name, until, **options):
     """Resumes if it can, and holds each loss to PyTorch's."""
     run, checkpoint = np.load(folder / "run.npz"), folder / f"{name}.safetensors"
     optimizer = specc.AdamW(warm_up(0.01, 4, 20, "cosine"))
+    if name == "script":  # which does not record that the head is the embeddings
+        stored = onnx.load(folder / "script.onnx").graph.initializer
+        options["tie"] = {
+            it.name: "model.transformer.wte.weight" for it in stored if it.name.startswith("onnx::MatMul")
+        }
     with specc.Trainer(folder / f"{name}.onnx", "cross_entropy", optimizer, clip_norm=0.5, **options) as trainer:
         assert len(trainer.shapes) == run["parameters"]
         if checkpoint.exists():

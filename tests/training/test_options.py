@@ -98,7 +98,8 @@ def test_mixed_precision_follows_float32(half, options):
 def test_a_step_that_overflows_is_skipped_and_the_scale_falls(tmp_path):
     with specc.Trainer(mlp(), "cross_entropy", specc.AdamW(), tp=2, mixed_precision="float16") as trainer:
         before = trainer.weights()
-        trainer.step(samples() | {"x": np.full((8, 8), np.inf, np.float32)})
+        with pytest.warns(specc.SpeccWarning, match="step 1 overflowed"):
+            trainer.step(samples() | {"x": np.full((8, 8), np.inf, np.float32)})
         np.testing.assert_equal(trainer.weights(), before)
         trainer.save(tmp_path / "run")
         assert trainer.step(samples()) > trainer.step(samples())

@@ -52,6 +52,7 @@ def test_mindspores_reference_network_trains_on_8_ranks():
     assert reductions(step) == {"weight": []}  # each rank has its own columns, and all the rows of x
     everyone = list(range(8))
     expected = ["AllToAll", "AllToAll", "AllReduce", "AllToAll", "AllToAll"]  # there, the loss, and back
+    expected += ["AllReduce"]  # the gradient's norm, which tells every rank whether it is finite
     assert collectives(step, batch | first_state(source, step)) == [(op, everyone) for op in expected]
 
 
@@ -60,14 +61,15 @@ def test_dp_and_tp_reduce_every_gradient_over_dp_alone_and_in_one_bucket():
     # b2 is a broadcast bias that all four ranks hold; the two of a tp group have the same gradient already.
     assert reductions(step) == {name: [("AllReduce", [0, 2])] for name in ("w1", "b1", "w2", "b2")}
     feeds = first_state(mlp(), step) | {"x": values((4, 8)), "labels": values((4, 6))}
-    # The row-split layer, the loss, and the bucket.
-    assert collectives(step, feeds) == [("AllReduce", [0, 1]), ("AllReduce", [0, 2]), ("AllReduce", [0, 2])]
+    # The row-split layer, the loss, the bucket, and the gradient's norm.
+    assert collectives(step, feeds) == [("AllReduce", group) for group in ([0, 1], [0, 2], [0, 2], [0, 1])]
 
 
 def test_tp_alone_reduces_no_gradient():
     step = specc.training_step(mlp(), "cross_entropy", specc.SGD(0.1), tp=2)
     assert reductions(step) == {name: [] for name in ("w1", "b1", "w2", "b2")}
-    assert collectives(step, samples() | first_state(mlp(), step)) == [("AllReduce", [0, 1])]
+    # The row-split layer, and the gradient's norm.
+    assert collectives(step, samples() | first_state(mlp(), step)) == [("AllReduce", [0, 1])] * 2
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,8 @@ from onnx import TensorProto
 
 from specc.autodiff.site import GradientContext, gradient_of
 from specc.autodiff.terms import Term
+from specc.ir.builder import Builder
+from specc.ir.graph import Node
 from specc.layout.size import product
 from specc.rules.reduction import reduced_axes
 
@@ -60,14 +62,21 @@ def cumulative_sum(at: GradientContext) -> Term:
     return at.g.op("CumSum", at.input(1), exclusive=at.node.parameter("exclusive"), reverse=reverse)
 
 
-@gradient_of("NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss")
-def classification(at: GradientContext) -> Term:
-    node, labels, weights = at.node, at.input(1).cast(TensorProto.INT64), at.x.filled(1, at.node.input(1).dims)
+def label_weights(emit: Builder, node: Node) -> tuple[Term, Term]:
+    """Returns a classification loss's labels, with 0 for those that it ignores, and the weight of each."""
+    labels = Term(emit, node.input(1).name, node.input(1).dtype).cast(TensorProto.INT64)
+    weights = Term(emit, node.input().name, node.input().dtype).filled(1, node.input(1).dims)
     if (ignored := node.parameter("ignore_index")) is not None:
         counts = labels.op("Equal", ignored).op("Not")
         labels, weights = labels.where(counts), weights.where(counts)
     if node.has_input(2):
-        weights = weights * at.input(2).op("Gather", labels)
+        weights = weights * weights.named(node.input(2).name).op("Gather", labels)
+    return labels, weights
+
+
+@gradient_of("NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss")
+def classification(at: GradientContext) -> Term:
+    node, (labels, weights) = at.node, label_weights(at.emit, at.node)
     if node.parameter("reduction", "mean") == "mean":
         weights = weights / weights.sum(range(len(at.shape) - 1))
     scale = (at.g * weights).unsqueeze([1])

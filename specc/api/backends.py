@@ -36,6 +36,7 @@ def open_backend(
         return Backend(LocalJob(), runner(settings), LocalCommunicator(), is_reentrant=True)
     if name == "mpi":
         job = MpiJob()
+        job.warn_of_pinning()
         share = max(1, int(job.cores))
         with job.raise_on_all():
             settings = Settings(threads or share, optimize, provider_named(provider), job.local_rank)

@@ -13,7 +13,8 @@ import warnings
 from collections.abc import Sequence
 
 from specc.cli.about import add_about
-from specc.errors import INTERRUPTED, OutsideError, SpeccError, SpeccWarning, internal_error, warning_once
+from specc.errors import OutsideError, SpeccError, SpeccWarning, internal_error, warning_once
+from specc.signals import ENDING, handling, heeded, interrupt, status_after
 
 _COMMANDS: list[str] = [
     "inspect",
@@ -53,7 +54,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     args = build_parser().parse_args(arguments)
     args.command_line = list(sys.argv[1:] if arguments is None else arguments)  # to start ranks with
     try:
-        with warnings.catch_warnings(), warning_once():
+        with warnings.catch_warnings(), warning_once(), handling(heeded(ENDING), interrupt):
             warnings.simplefilter("always", SpeccWarning)
             warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
             args.run(args)
@@ -64,9 +65,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _report(error)
     except (OSError, MemoryError) as error:
         return _report(OutsideError(str(error) or "out of memory"))
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as error:
         print("interrupted", file=sys.stderr)
-        return INTERRUPTED
+        return status_after(error)
     except Exception as error:
         return _report(internal_error(error))
     return 0

@@ -82,7 +82,7 @@ def run(args: argparse.Namespace) -> None:
         if text.can_decode:
             text.tokenizer.decode([])  # so that a damaged tokenizer is told before the work, and not after it
         del text
-    on_ranks(args, partial(_work, args), can_stop=True)
+    on_ranks(args, partial(_work, args))
 
 
 def _prepare(args: argparse.Namespace) -> "tuple[Interface, Text, list[Request]]":

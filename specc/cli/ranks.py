@@ -2,11 +2,13 @@
 
 import argparse
 import signal
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from specc.cli.options import add_lengths, positive
-from specc.errors import INTERRUPTED, InternalError, OutsideError, SpeccError
+from specc.errors import InternalError, OutsideError, SpeccError, SpeccWarning
+from specc.signals import ENDING, handling, heeded, interrupt, status_after
 
 
 class _ReportedError(SpeccError):
@@ -19,10 +21,6 @@ class _ReportedError(SpeccError):
     @property
     def faults(self) -> tuple[SpeccError, ...]:
         return ()
-
-
-class _StoppedError(KeyboardInterrupt):
-    """All ranks have left their work at the same point."""
 
 
 def add_backend(parser: argparse.ArgumentParser, default: str | None = "local") -> None:
@@ -64,36 +62,75 @@ def add_microbatches(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--microbatches", type=positive, default=1, metavar="M", help="run the batch in M parts")
 
 
-def on_ranks(
-    args: argparse.Namespace,
-    work: Callable[[bool], None],
-    count: Callable[[], int] | None = None,
-    can_stop: bool = False,
-) -> None:
+def on_ranks(args: argparse.Namespace, work: Callable[[bool], None], count: Callable[[], int] | None = None) -> None:
     """Calls `work` in each rank's process, starting them if mpiexec has not. It is told whether it is to report.
 
-    `count` gives the number of ranks where there is no bundle to ask. Work that `can_stop` uses `interruption`.
+    `count` gives the number of ranks where there is no bundle to ask.
     """
     from specc.api.backends import open_programs
     from specc.runtime.backends.launch import is_launched, launch
-    from specc.runtime.backends.mpi import MpiJob
+    from specc.runtime.backends.mpi import ERRORS
 
-    count = count or (lambda: len(open_programs(args.bundle)[0].manifest.ranks))
-    ranks = 1 if args.backend == "local" or is_launched() else count()
-    if args.backend == "local" or (ranks == 1 and not is_launched()):
-        work(True)
-    elif is_launched():
-        job = MpiJob()
-        try:
-            work(job.rank == 0)
-        except SpeccError as error:  # raised in all processes: any other ends the job by itself
-            raise error if job.rank == 0 else _ReportedError(error.exit_status) from None
-        except _StoppedError:
-            raise _ReportedError(INTERRUPTED) from None
-    elif (status := launch(ranks, args.command_line, can_stop)) in (1, 2, 3, InternalError.exit_status):
+    if args.backend == "local":
+        return work(True)
+    if is_launched():
+        return _as_rank(work)
+    with warnings.catch_warnings(action="ignore", category=SpeccWarning):  # the work gives them again
+        ranks = count() if count else len(open_programs(args.bundle)[0].manifest.ranks)
+    if ranks == 1:
+        return work(True)
+    if not (status := launch(ranks, args.command_line)):
+        return None
+    if status in ERRORS:
         raise _ReportedError(status)
-    elif status:
-        raise OutsideError(f"a rank was killed or crashed: mpiexec ended with status {status}")
+    cause = signal.strsignal(status - 128) if status - 128 in signal.valid_signals() else f"status {status}"
+    raise OutsideError(f"a rank was killed or crashed: {cause}")
+
+
+def _as_rank(work: Callable[[bool], None]) -> None:
+    """Does this process's share of a job. However it ends, the other ranks end with the same status."""
+    from specc.runtime.backends.mpi_world import world
+
+    with handling(heeded(ENDING), signal.SIG_DFL):  # no Python handler would run while MPI waits for the other ranks
+        process = world()
+    numbers = _ending_signals(is_rank=True)
+
+    def ignore_signals() -> None:
+        for number in numbers:
+            signal.signal(number, signal.SIG_IGN)
+
+    def interrupt_once(number: int, _: object) -> None:
+        ignore_signals()  # a launcher repeats them, which would cut the cleaning up short
+        interrupt(number)
+
+    for number in numbers:
+        signal.signal(number, interrupt_once)
+    try:
+        try:
+            work(process.everyone.rank == 0)
+        finally:
+            ignore_signals()
+    except SpeccError as error:  # it is raised in all processes: any other ends the job by itself
+        if process.everyone.rank != 0:
+            raise _ReportedError(error.exit_status) from None
+        process.exit_status = error.exit_status
+        raise
+    except KeyboardInterrupt as error:
+        process.interruption, process.exit_status = error, status_after(error)
+        raise _ReportedError(process.exit_status) from None
+    except BrokenPipeError:
+        process.exit_status = 0
+        raise
+    except Exception as error:
+        kind = OutsideError if isinstance(error, OSError | MemoryError) else InternalError
+        process.exit_status = kind.exit_status
+        raise
+
+
+def _ending_signals(is_rank: bool) -> list[int]:
+    from specc.runtime.backends.launch import STOP, is_watched
+
+    return heeded(ENDING) + [STOP] * (is_rank and is_watched())
 
 
 @contextmanager
@@ -102,21 +139,17 @@ def interruption(args: argparse.Namespace) -> Iterator[Callable[[], bool]]:
 
     In a process by itself, a second one acts at once.
     """
-    from specc.runtime.backends.launch import STOP, is_launched
+    from specc.runtime.backends.launch import is_launched
 
     caught: list[int] = []
-    is_alone = args.backend == "local" or not is_launched()
+    is_rank = args.backend != "local" and is_launched()
 
     def catch(number: int, _: object) -> None:
-        if caught and is_alone:
-            raise KeyboardInterrupt
+        if caught and not is_rank:
+            interrupt(number)
         caught.append(number)
 
-    handlers = {number: signal.signal(number, catch) for number in [signal.SIGINT, *[STOP] * (not is_alone)]}
-    try:
+    with handling(_ending_signals(is_rank), catch):
         yield lambda: bool(caught)
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, signal.SIG_IGN if caught and not is_alone else handler)
     if caught:
-        raise _StoppedError
+        signal.raise_signal(caught[0])

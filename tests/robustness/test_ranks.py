@@ -9,7 +9,7 @@ from tests.sharding import model
 
 _DIES = """
 import os
-if os.environ.get("PMI_RANK") == "1":
+if os.environ.get("PMI_RANK", os.environ.get("PMIX_RANK")) == "1":
     {}
 """
 

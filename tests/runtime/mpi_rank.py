@@ -11,6 +11,12 @@ import pytest
 from mpi4py import MPI
 
 import specc
+from specc.api.backends import open_backend
+from specc.errors import InternalError, warn
+from specc.runtime.backend import Posted
+from specc.runtime.backends import wire
+from specc.runtime.backends.mpi import ERRORS, MpiJob
+from specc.runtime.schedule import Transfer
 from tests.runtime.bundles import numbers
 from tests.runtime.test_session import check_cache
 
@@ -19,6 +25,7 @@ assert ml_dtypes  # importing it teaches NumPy the name bfloat16
 
 
 def collectives(folder):
+    wire.MESSAGE_BYTES = 12012  # so that large tensors are cut, and some into whole messages
     for bundle in sorted(folder.glob("bundle_*")):
         sessions = [specc.Session(bundle, backend=backend, threads=1) for backend in ("mpi", "local")]
         for columns in (0, 6, 3003):
@@ -39,10 +46,55 @@ def state_and_errors(folder):
         session.run(None, {"x": numbers(1, 4) + RANK})
     with pytest.raises(specc.SpeccError, match="deadlock"):
         specc.Session(folder / "deadlock", backend="mpi")
+    job = MpiJob()
+    for kind in (InternalError, *ERRORS.values()):
+        with pytest.raises(kind) as raised, job.raise_on_all():
+            if RANK == 0:
+                raise kind("only here")
+        assert raised.value.exit_status == kind.exit_status
+    warn("from every rank")
+    warn(f"from rank {RANK}")
+    wire.MESSAGE_BYTES = 7  # so that text is cut too
     text, both = specc.Session(folder / "odd", backend="mpi").run(None, {"x": numbers(2), "words": ["a", "é"]})
     assert text.tolist() == ["a", "é"] * 2
     np.testing.assert_array_equal(both, [numbers(2)] * 2)
     (folder / f"done.{RANK}").touch()
+
+
+def large_tensors(folder):
+    """Each kind of transfer moves more than 2 GiB from one rank to the other."""
+    size, backend = 2**31 + 8, open_backend("mpi")
+    places = np.array([0, 2**30 - 1, 2**30, 2**31, size - 1])
+
+    def marked(*marks):
+        array = np.zeros((len(marks), size), np.uint8)  # which takes memory only where it is written
+        array[:, places] = np.array(marks)[:, None] + np.arange(len(places))
+        return array
+
+    def marks_after(op, operand, *fields, **named):
+        transfer = Transfer(op, "it", ("x",), ("y",), (0, 1), *fields, **named)
+        result = backend.communicator.exchange({RANK: Posted(transfer, operand)})[RANK]
+        return result if result is None else result[:, places].tolist()
+
+    def expected(*marks, terms=1):
+        return [[mark + terms * step for step in range(len(places))] for mark in marks]
+
+    own, counts = marked(10 + RANK, 20 + RANK), (RANK, 1 - RANK)
+    assert backend.job.broadcast(own[0], 1)[places].tolist() == expected(11)[0]
+    assert marks_after("Recv" if RANK else "Send", own[:1]) == (expected(10) if RANK else None)
+    assert marks_after("AllGather", own[:1]) == expected(10, 11)
+    assert marks_after("AllReduce", own, "sum") == expected(21, 41, terms=2)
+    assert marks_after("ReduceScatter", own, "sum") == expected(21 + 20 * RANK, terms=2)
+    assert marks_after("AllToAll", own) == expected(10 + 10 * RANK, 11 + 10 * RANK)
+    assert marks_after("AllToAllV", own[:1], send_counts=counts, recv_counts=counts) == expected(11 - RANK)
+    (folder / f"done.{RANK}").touch()
+
+
+def leaving_a_stream(folder):
+    with specc.Generator(folder / "bundle", backend="mpi") as generator:
+        for count, _ in enumerate(generator.stream([1, 2, 3], max_new_tokens=50)):
+            if count == 5 and RANK == 1:
+                sys.exit()
 
 
 def ending(end):

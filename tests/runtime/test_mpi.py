@@ -12,13 +12,14 @@ import pytest
 import specc
 from specc.cli import main
 from specc.runtime.backends.launch import mpiexec
+from tests.decoders import plain
 from tests.runtime.bundles import SUM, cache, collectives_bundle, linear, numbers, split, with_weights, write_bundle
 
 pytest.importorskip("mpi4py")
 
 
 def job(ranks, *arguments):
-    command = [mpiexec(), "-n", str(ranks), sys.executable, "-m", *map(str, arguments)]
+    command = [mpiexec(), "-host", f"localhost:{ranks}", "-n", str(ranks), sys.executable, "-m", *map(str, arguments)]
     environment = os.environ | {"MPIEXEC_TIMEOUT": "240"}
     return subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True)
 
@@ -53,6 +54,20 @@ def test_state_odd_values_and_errors_that_all_ranks_survive(tmp_path):
     ended = job(2, "tests.runtime.mpi_rank", "state_and_errors", tmp_path)
     assert ended.returncode == 0, ended.stderr
     assert len(list(tmp_path.glob("done.*"))) == 2
+    assert [ended.stderr.count(f"Warning: from {who}\n") for who in ("every rank", "rank 0", "rank 1")] == [1, 1, 1]
+
+
+@pytest.mark.opt_in  # it takes 13 GiB
+def test_tensors_over_2_gib(tmp_path):
+    ended = job(2, "tests.runtime.mpi_rank", "large_tensors", tmp_path)
+    assert ended.returncode == 0, ended.stderr
+    assert len(list(tmp_path.glob("done.*"))) == 2
+
+
+def test_a_rank_that_leaves_a_stream_ends_the_job(tmp_path):
+    specc.compile(plain(), tmp_path / "bundle", tp=2)
+    ended = job(2, "tests.runtime.mpi_rank", "leaving_a_stream", tmp_path)
+    assert (ended.returncode != 0, "rank 1 has exited" in ended.stderr) == (True, True)
 
 
 @pytest.mark.parametrize(

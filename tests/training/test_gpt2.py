@@ -10,6 +10,7 @@ import onnx
 import pytest
 
 import specc
+from specc.runtime.backends.launch import mpiexec
 from specc.train.optimizers import warm_up
 
 pytestmark = [pytest.mark.opt_in, pytest.mark.filterwarnings("ignore::specc.SpeccWarning")]
@@ -47,9 +48,7 @@ def folder(tmp_path_factory):
 
 @pytest.mark.parametrize("name", ["dynamo", "unoptimised", "script"])
 def test_the_loss_follows_pytorchs_across_a_resume(folder, name):
-    subprocess.run(
-        [Path(sys.executable).with_name("mpiexec"), "-n", "8", sys.executable, __file__, folder, name], check=True
-    )
+    subprocess.run([mpiexec(), "-n", "8", sys.executable, __file__, folder, name], check=True)
     assert train(folder, name, 20, tp=4, dp=2, shard_parameters=True) == range(10, 20)
 
 

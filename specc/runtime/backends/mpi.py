@@ -1,93 +1,35 @@
 """The processes of an `mpiexec` job, one for each rank."""
 
-import atexit
 import json
 import os
 import sys
-import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from functools import cache, cached_property
+from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import xxhash
 
-from specc.errors import OutsideError, SeveralError, SpeccError, UsageError, internal_error
+from specc.errors import OutsideError, SeveralError, SpeccError, UsageError, internal_error, warn
 from specc.ir.constant import Array
 from specc.runtime.backend import HostValue
-from specc.runtime.backends.launch import INSTALL
+from specc.runtime.backends.mpi_world import library, world
 from specc.runtime.backends.ort import usable_cores
-from specc.runtime.backends.wire import allocate, outline
+from specc.runtime.backends.wire import allocate, messages, outline
 
-_SPIN_SECONDS = 0.02
-_NAP_SHARE = 0.02  # of the time waited so far
-_LONGEST_NAP_SECONDS = 0.01
-_LAST_WORDS_SECONDS = 0.1  # for mpiexec to pass on a message before the abort ends it
-_LEAVING = -1
-_left: list[int] = []  # the ranks that are known to have exited
-_ERRORS = {kind.exit_status: kind for kind in (SpeccError, UsageError, OutsideError)}
-
-
-@cache
-def library() -> Any:
-    """`mpi4py.MPI`. Importing it joins the job."""
-    try:
-        from mpi4py import MPI, run
-    except (ImportError, RuntimeError) as error:
-        raise OutsideError("MPI cannot be loaded", str(error).splitlines()[0], INSTALL) from None
-    report = sys.excepthook
-
-    def report_and_abort(*exception: Any) -> None:
-        report(*exception)
-        atexit.unregister(_leave)
-        run.set_abort_status(1)  # or this process would wait at its exit for the others, which wait for it
-
-    if MPI.COMM_WORLD.size > 1:
-        sys.excepthook = report_and_abort
-    return MPI
-
-
-def until(is_done: Callable[[], Any]) -> None:
-    """MPI's own waits hold on to a core that another rank may need, and cannot be interrupted."""
-    start = time.perf_counter()
-    while not is_done():
-        if (waited := time.perf_counter() - start) < _SPIN_SECONDS:
-            os.sched_yield()
-        else:
-            time.sleep(min(waited * _NAP_SHARE, _LONGEST_NAP_SECONDS))
-
-
-@cache
-def _world() -> tuple[Any, Any]:
-    """Our own copy of the world, so that the caller's messages never mix with ours, and the part on this host."""
-    world = library().COMM_WORLD.Dup()
-    atexit.register(_leave)
-    return world, world.Split_type(library().COMM_TYPE_SHARED)
-
-
-def _gather_number(number: int) -> Array:
-    """Every call of the job starts with one, which is how the others learn that a process has left."""
-    if not _left:
-        world = _world()[0]
-        own, numbers = np.array([number], np.int64), np.empty(world.size, np.int64)
-        until(world.Iallgather(own, numbers).Test)
-        _left.extend(np.flatnonzero(numbers == _LEAVING))
-    if _left:
-        raise OutsideError(f"rank {_left[0]} has exited while the others go on", "all ranks must make the same calls")
-    return numbers
-
-
-def _leave() -> None:
-    """MPI would have this process wait at its exit for the others, while they wait for it in their next call."""
-    if not library().Is_finalized():
-        with suppress(OutsideError):
-            _gather_number(_LEAVING)
+# The class that stands for each exit status.
+ERRORS = {
+    kind.exit_status: kind
+    for kind in (SpeccError, *SpeccError.__subclasses__())
+    if kind.__module__ == SpeccError.__module__ and "exit_status" in vars(kind)
+}
 
 
 class MpiJob:
     def __init__(self) -> None:
-        self.world, self.host = _world()
+        self._process = world()
+        self.world, self.host, self.until = self._process.everyone, self._process.host, self._process.until
         self.rank: int = self.world.rank
         self.size: int = self.world.size
         self.local_rank: int = self.host.rank
@@ -101,6 +43,13 @@ class MpiJob:
         rivals = sum(other == host and not set(cores).isdisjoint(theirs) for other, theirs in everyone)
         return len(cores) / rivals
 
+    def warn_of_pinning(self) -> None:
+        """By default, Open MPI's mpiexec binds each of one or two ranks to a single core, however many are idle."""
+        if library().get_vendor()[0] == "Open MPI" and sys.platform == "linux":
+            used, offered = len(usable_cores()) * self.host.size, len(os.sched_getaffinity(os.getppid()))
+            if 2 * used <= offered:
+                warn(f"mpiexec has bound the ranks to {used} of {offered} cores; give it --bind-to none to use all")
+
     def ranks(self, count: int) -> Sequence[int]:
         if count != self.size:
             raise UsageError(
@@ -110,31 +59,34 @@ class MpiJob:
         return [self.rank]
 
     def broadcast(self, value: HostValue, rank: int) -> HostValue:
+        self._process.begin_call()
         buffers: list[Array] = []
         text = bytearray(json.dumps(outline(value, buffers)).encode() if rank == self.rank else 0)
         length = np.array([len(text)], np.int64)
-        until(self.world.Ibcast(length, rank).Test)
+        self.until(self.world.Ibcast(length, rank).Test)
         text = text or bytearray(int(length[0]))
-        until(self.world.Ibcast(text, rank).Test)
+        for message in messages(np.frombuffer(text, np.uint8)):
+            self.until(self.world.Ibcast(message, rank).Test)
         if rank != self.rank:
             value = allocate(json.loads(text), buffers)
         for buffer in buffers:
-            until(self.world.Ibcast(buffer, rank).Test)
+            self.until(self.world.Ibcast(buffer, rank).Test)
         return value
 
     def gather(self, value: Any) -> list[Any]:
         text = np.frombuffer(json.dumps(value).encode(), np.uint8)
-        lengths = _gather_number(len(text))
+        lengths = self._gather_number(len(text))
         texts = np.empty(lengths.sum(), np.uint8)
-        until(self.world.Iallgatherv(text, [texts, lengths.tolist()]).Test)
+        self.until(self.world.Iallgatherv(text, [texts, lengths.tolist()]).Test)
         return [json.loads(part.tobytes()) for part in np.split(texts, lengths.cumsum()[:-1])]
 
     def start_gather(self, array: Array) -> Callable[[], Array]:
+        self._process.begin_call()
         arrays = np.empty((self.size, *array.shape), array.dtype)
         request = self.world.Iallgather(array, arrays)
 
         def finish() -> Array:
-            until(request.Test)
+            self.until(request.Test)
             return arrays
 
         return finish
@@ -144,7 +96,7 @@ class MpiJob:
         digest = xxhash.xxh3_64(repr(outline(value, buffers)).encode())
         for buffer in buffers:
             digest.update(buffer.data)
-        hashes = _gather_number(digest.intdigest() >> 1)
+        hashes = self._gather_number(digest.intdigest() >> 1)
         if (hashes != hashes[0]).any():
             raise SpeccError(f"ranks 0 and {np.argmax(hashes != hashes[0])} differ in {subject}")
 
@@ -156,26 +108,36 @@ class MpiJob:
                 yield
             except SpeccError as error:
                 failure = error
-            if not _gather_number(failure is not None).any():
-                return
-            own = failure and [[it.exit_status, it.message, it.details, it.place] for it in failure.faults]
-            rank, faults = next((rank, faults) for rank, faults in enumerate(self.gather(own)) if faults)
+        if not self._gather_number(failure is not None).any():
+            return
+        own = failure and [[it.exit_status, it.message, it.details, it.place] for it in failure.faults]
+        rank, faults = next((rank, faults) for rank, faults in enumerate(self.gather(own)) if faults)
         if failure is not None and rank == self.rank:
             raise failure
         errors = [
-            _ERRORS[status](message, *details, place=f"rank {rank}: {place}" if rank and place else place)
+            ERRORS[status](message, *details, place=f"rank {rank}: {place}" if rank and place else place)
             for status, message, details, place in faults
         ]
         raise errors[0] if len(errors) == 1 else SeveralError(errors)
 
     @contextmanager
     def abort_on_error(self) -> Iterator[None]:
+        self._process.begin_call()
         try:
             yield
+        except KeyboardInterrupt as error:
+            self._process.interruption = error
+            raise
         except (Exception, SystemExit) as error:
             if self.size == 1:
                 raise
             self._abort(error)
+
+    def _gather_number(self, number: int) -> Array:
+        self._process.begin_call()
+        own, numbers = np.array([number], np.int64), np.empty(self.size, np.int64)
+        self.until(self.world.Iallgather(own, numbers).Test)
+        return numbers
 
     def _abort(self, error: Exception | SystemExit) -> None:
         if isinstance(error, OSError | MemoryError | library().Exception):
@@ -185,8 +147,4 @@ class MpiJob:
         fatal = error if isinstance(error, SpeccError) else internal_error(error)
         texts = [str(fault).removeprefix(f"rank {self.rank}: ") for fault in fatal.faults]
         sys.stderr.write("".join(f"error: rank {self.rank}: {text}\n" for text in texts))
-        sys.stderr.flush()
-        time.sleep(_LAST_WORDS_SECONDS)
-        status = fatal.exit_status
-        library().COMM_WORLD.Abort(status)
-        os._exit(status)  # MPICH's abort can return before the process is ended
+        self._process.abort(fatal.exit_status)

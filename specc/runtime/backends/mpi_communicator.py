@@ -8,6 +8,7 @@ import dataclasses
 import json
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,9 +19,10 @@ from specc.ir.constant import Array
 from specc.layout.cut import piece_range
 from specc.runtime.backend import HostValue, Posted
 from specc.runtime.backends.arithmetic import check_operand, combined, outgoing, reduced
-from specc.runtime.backends.mpi import MpiJob, library, until
+from specc.runtime.backends.mpi import MpiJob
+from specc.runtime.backends.mpi_world import library, world
 from specc.runtime.backends.ort import to_host
-from specc.runtime.backends.wire import allocate, memory, outline
+from specc.runtime.backends.wire import allocate, is_last, memory, messages, outline
 from specc.runtime.schedule import Schedule, Transfer
 from specc.runtime.transfers import rehearse
 
@@ -37,18 +39,29 @@ def rehearse_job(job: MpiJob, schedule: Schedule) -> None:
             rehearse([[_restore(fields) for fields in own] for own in everyone])
 
 
-class _Persistent:
-    def __init__(self, request: Any, tries: int) -> None:
-        self._tries = range(tries)
-        self._start, self._is_done = request.Start, request.Test
-        weakref.finalize(self, request.free)
+class _Repeated:
+    """A transfer on a fixed buffer. Each call starts it and waits for its end."""
+
+    def __init__(self, start: Callable[[], Any], tries: int) -> None:
+        self._start, self._tries = start, range(tries)
 
     def __call__(self) -> None:
-        self._start()
+        request = self._start()
         for _ in self._tries:
-            if self._is_done():
+            if request.Test():
                 return
-        until(self._is_done)
+        world().until(request.Test)
+
+
+def _persistent(request: Any) -> Callable[[], Any]:
+    """Returns a function that starts the request. The request is freed along with that function."""
+
+    def start() -> Any:
+        request.Start()
+        return request
+
+    weakref.finalize(start, request.free).atexit = False
+    return start
 
 
 class MpiCommunicator:
@@ -71,14 +84,18 @@ class MpiCommunicator:
 
     def bind(self, transfer: Transfer, buffer: Array) -> Callable[[], None] | None:
         if transfer.op == Collective.SEND:
-            return _Persistent(self._world.Send_init(memory(buffer), transfer.group[1]), self._tries)
+            return _Repeated(_persistent(self._world.Send_init(memory(buffer), transfer.group[1])), self._tries)
         if transfer.op == Collective.RECV:
-            return _Persistent(self._world.Recv_init(memory(buffer), transfer.group[0]), self._tries)
+            return _Repeated(_persistent(self._world.Recv_init(memory(buffer), transfer.group[0])), self._tries)
         if (transfer.op, transfer.reduction) != (Collective.ALL_REDUCE, "sum") or buffer.dtype.name not in _SUMMED:
             return None
         if (group := transfer.group) not in self._groups:
             self._groups[group] = self._world.Create_group(self._world.group.Incl(group))
-        return _Persistent(self._groups[group].Allreduce_init(library().IN_PLACE, buffer.reshape(-1)), self._tries)
+        members, operands = self._groups[group], (library().IN_PLACE, buffer.reshape(-1))
+        try:
+            return _Repeated(_persistent(members.Allreduce_init(*operands)), self._tries)
+        except NotImplementedError:  # Open MPI 4.1 has no persistent collectives
+            return _Repeated(partial(members.Iallreduce, *operands), self._tries)
 
     def close(self) -> None:
         while self._groups:
@@ -114,13 +131,24 @@ class MpiCommunicator:
     def _swap(self, transfer: Transfer, sent: Sequence[Array], arrived: Sequence[Array]) -> None:
         """Sends each other member its entry of `sent`, and fills its entry of `arrived`."""
         others = [(member, index) for index, member in enumerate(transfer.group) if member != self._rank]
-        requests = [self._world.Irecv(memory(arrived[index]), member) for member, index in others]
-        requests += [self._world.Isend(memory(sent[index]), member) for member, index in others]
+        coming = [(member, messages(arrived[index])) for member, index in others]
+        going = [(member, messages(sent[index])) for member, index in others]
+        for turn in range(max((len(parts) for _, parts in coming + going), default=0)):
+            self._swap_messages(
+                transfer,
+                {member: parts[turn] for member, parts in going if turn < len(parts)},
+                {member: parts[turn] for member, parts in coming if turn < len(parts)},
+            )
+
+    def _swap_messages(self, transfer: Transfer, sent: Mapping[int, Array], arrived: Mapping[int, Array]) -> None:
+        """Exchanges at most one message with each member, so that a wrong size shows before a rank waits for more."""
+        requests = [self._world.Irecv(message, member) for member, message in arrived.items()]
+        requests += [self._world.Isend(message, member) for member, message in sent.items()]
         mpi = library()
         statuses = [mpi.Status() for _ in requests]
         try:
-            until(lambda: mpi.Request.Testall(requests, statuses))
-            if all(status.count == arrived[index].nbytes for status, (_, index) in zip(statuses, others, strict=False)):
+            self._job.until(lambda: mpi.Request.Testall(requests, statuses))
+            if all(status.count == len(message) for status, message in zip(statuses, arrived.values(), strict=False)):
                 return
         except mpi.Exception:
             if all(mpi.Get_error_class(status.error) != mpi.ERR_TRUNCATE for status in statuses):
@@ -139,21 +167,24 @@ class MpiCommunicator:
     def _post(self, value: HostValue, peer: int) -> list[Any]:
         """The outline goes first: with symbolic dimensions, the receiver cannot know the shape."""
         buffers: list[Array] = []
-        text = json.dumps(outline(value, buffers)).encode()
-        return [self._world.Isend(message, peer) for message in (text, *buffers)]
+        text = np.frombuffer(json.dumps(outline(value, buffers)).encode(), np.uint8)
+        return [self._world.Isend(message, peer) for message in (*messages(text), *buffers)]
 
     def _receive(self, peer: int) -> HostValue:
-        status = library().Status()
-        until(lambda: self._world.Iprobe(peer, status=status))
-        text = bytearray(status.count)
-        self._world.Recv(text, peer)
+        status, text = library().Status(), bytearray()
+        while True:
+            self._job.until(lambda: self._world.Iprobe(peer, status=status))
+            self._world.Recv(message := bytearray(status.count), peer)
+            text += message
+            if is_last(message):
+                break
         buffers: list[Array] = []
         value = allocate(json.loads(text), buffers)
         self._finish([self._world.Irecv(buffer, peer) for buffer in buffers])
         return value
 
     def _finish(self, requests: list[Any]) -> None:
-        until(lambda: library().Request.Testall(requests))
+        self._job.until(lambda: library().Request.Testall(requests))
 
 
 def _restore(fields: Sequence[Any]) -> Transfer:

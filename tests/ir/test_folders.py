@@ -23,7 +23,7 @@ def test_the_only_model_is_taken(tmp_path):
 @pytest.mark.parametrize(
     ("names", "message"),
     [
-        (["a.onnx", "b/c.onnx"], r"holds 2 ONNX models; name one\n  .*my model/a.onnx\n  .*my model/b/c.onnx"),
+        (["a.onnx", "b/c.onnx"], r"holds 2 ONNX models; name one\n  '.*my model/a.onnx'\n  '.*my model/b/c.onnx'"),
         (["model.safetensors"], r"builder -i '[^']*my model' -p fp32 .*\n.*optimum-cli export onnx --model '"),
         (["notes.txt"], "holds no .onnx file"),
     ],

@@ -16,7 +16,7 @@ def only_model(files: Sequence[str], place: str, origin: str) -> str:
         return models[0]
     if models:
         more = [f"and {len(models) - _MOST_LISTED} more"] * (len(models) > _MOST_LISTED)
-        names = [f"{place.rstrip('/')}/{file}" for file in models[:_MOST_LISTED]]
+        names = [shlex.quote(f"{place.rstrip('/')}/{file}") for file in models[:_MOST_LISTED]]
         raise SpeccError(f"this holds {len(models)} ONNX models; name one", *names, *more, place=place)
     if not any(file.endswith(".safetensors") for file in visible):
         raise SpeccError("this holds no .onnx file", place=place)

@@ -1,6 +1,7 @@
 """`specc.convert`."""
 
 import copy
+import os
 from pathlib import Path
 from typing import Literal, Unpack, get_args
 
@@ -45,6 +46,8 @@ def convert(
     _check_output(source, path, to)
     if emit_spec is not None and real_path(emit_spec) == real_path(path):
         raise UsageError("--emit-spec and the output name the same file", place=str(path))
+    if isinstance(spec := options.get("spec"), str | os.PathLike) and real_path(spec) == real_path(path):
+        raise UsageError("writing here would destroy the spec", "choose another file", place=str(path))
     if to == "plain":
         _write_plain(source, path, emit_spec, options)
         return

@@ -98,9 +98,10 @@ def _constant_key(value: Any) -> object:
             "an argument is an array, a hashable constant, or a tuple, list or dict of those; "
             f"got {type(value).__name__}"
         ) from None
-    if is_stateless(type(value).__module__) or type(value).__eq__ is object.__eq__:
-        return type(value), value
-    return type(value), value, _attributes_key(value)
+    kind: Any = type(value)
+    if is_stateless(kind.__module__) or kind.__eq__ is object.__eq__:
+        return kind, value
+    return kind, value, _attributes_key(value)
 
 
 def _attributes_key(value: object) -> object:

@@ -258,7 +258,9 @@ def _is_same(new: object, old: object) -> bool:
 def _elements(array: Array) -> Sequence[object]:
     plain = np.asarray(array)
     form = f"{plain.dtype.str}{plain.shape}{plain.strides}"
-    return form, *(plain.flat if plain.dtype.hasobject else [xxhash.xxh3_128_digest(plain.ravel("K").view(np.uint8))])
+    return form, *(
+        plain.flat if plain.dtype.hasobject else [xxhash.xxh3_128_digest(plain.ravel("K").view(np.uint8).data)]
+    )
 
 
 def _has_hidden_state(kind: type) -> bool:

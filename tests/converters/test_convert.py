@@ -270,3 +270,10 @@ def test_converting_in_place_keeps_fields_that_are_not_read(tmp_path):
     with pytest.raises(UsageError, match=r'(?s)would destroy sharding fields.*"large"'):
         convert(path, path)
     assert onnx.load(path) == source
+
+
+def test_the_output_does_not_replace_the_spec(tmp_path):
+    (spec := tmp_path / "spec.json").write_text(json.dumps(MEGATRON))
+    with pytest.raises(UsageError, match="would destroy the spec"):
+        convert(mlp(), spec, spec=spec)
+    assert json.loads(spec.read_text()) == MEGATRON

@@ -35,6 +35,8 @@ def assigned(x, n):
         operator.lt,
         assigned,
         np.maximum,
+        np.dot,
+        lambda x, n: np.clip(x > n, 0, x),
         np.full_like,
         lambda x, n: np.clip(x, 0, n),
         lambda x, n: x.clip(n),

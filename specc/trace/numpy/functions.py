@@ -102,7 +102,9 @@ def clip(a: Any, a_min: Any = None, a_max: Any = None, **bounds: Any) -> Any:
     if (dtype := type_of(a)).kind in "iu":  # a Python int may lie beyond the type's limit, and then bounds nothing
         limits = np.iinfo(dtype)
         low, high = _within(low, np.maximum, limits.min), _within(high, np.minimum, limits.max)
-    raised = converted(a) if low is None else np.maximum(a, low)
+    x = converted(a)
+    x = lift(x, common_type(x, *(bound for bound in (low, high) if bound is not None)))
+    raised = x if low is None else np.maximum(x, low)
     return raised if high is None else np.minimum(raised, high)
 
 
@@ -188,7 +190,7 @@ def roll(a: Any, shift: Any, axis: Any = None) -> Tensor:
 
 @traces(np.dot)
 def dot(a: Any, b: Any) -> Any:
-    a, b = lift(a), lift(b)
+    a, b = converted(a), converted(b)  # a Python number counts as an array here
     if b.ndim > 2 and a.ndim > 1:
         raise unsupported("numpy.dot of a matrix and a stack of them")
     return a @ b if a.ndim and b.ndim else a * b

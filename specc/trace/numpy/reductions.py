@@ -57,7 +57,7 @@ def _is_small(op: str, source: np.dtype[Any], x: Tensor, count: Any) -> bool:
 
 def _exact_sum(x: Any, axes: tuple[int, ...]) -> Any:
     """Multiplies by vectors of ones, since MatMul adds integers as NumPy does, and splits as a sum does."""
-    total = lift(x, _INT64)
+    total: Any = lift(x, _INT64)
     for dim in sorted(axes, reverse=True):
         total = computed("MatMul", np.moveaxis(total, dim, -1), full([x.shape[dim]], 1, _INT64))
     return lift(total, x.dtype)

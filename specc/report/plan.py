@@ -14,13 +14,12 @@ from specc.ir.lengths import free_dims
 from specc.ir.names import fold_repeats
 from specc.layout.layout import Layout
 from specc.layout.mesh import count_of
-from specc.layout.size import ASSUMED_LENGTH
 from specc.plan.constraints.device_matrix import device_matrix, tensor_map
 from specc.plan.constraints.strategy import Subject, subjects
 from specc.plan.cost import price
 from specc.plan.plan import Plan
 from specc.plan.schedule.actions import Communication
-from specc.report.text import bytes_text, seconds_text
+from specc.report.text import assuming_text, bytes_text, seconds_text
 
 _MOST_PORTS = 6
 
@@ -130,8 +129,8 @@ class PlanReport:
             ("nodes", f"{sum(not split.is_replicated for split in shardings)} of {len(shardings)} split"),
             ("weights", f"{bytes_text(plan.weight_bytes().max())} on the fullest rank, of {bytes_text(whole)}"),
             ("collectives", ", ".join(f"{count} {op}" for op, count in counts.most_common()) or "none"),
-            ("traffic", f"{bytes_text(self.traffic())} to the busiest rank" + _assuming(assumed if counts else ())),
-            ("predicted", self._prediction_text() + _assuming(() if counts else assumed)),
+            ("traffic", f"{bytes_text(self.traffic())} to the busiest rank" + assuming_text(assumed if counts else ())),
+            ("predicted", self._prediction_text() + assuming_text(() if counts else assumed)),
             *([] if self.gap is None else [("search", _gap_text(self.gap))]),
             *(("requires", f"{name} to be a multiple of {multiple}") for name, multiple in plan.requires.items()),
             *(("input", text) for text in _folded(self._ports(plan.inputs))),
@@ -190,10 +189,6 @@ def collective(plan: Plan, each: Communication) -> CollectiveRow:
 
 def _gap_text(gap: float) -> str:
     return f"gap {gap:.1%}: a cheaper plan may exist" if gap else "gap 0%: none of the plans it considers is cheaper"
-
-
-def _assuming(names: Sequence[str]) -> str:
-    return f", if {' and '.join(names)} {'are' if names[1:] else 'is'} {ASSUMED_LENGTH}" if names else ""
 
 
 def _folded(ports: Mapping[str, str]) -> list[str]:

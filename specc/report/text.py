@@ -7,7 +7,7 @@ from typing import Any
 
 from specc.errors import printable
 from specc.ir.names import layer_pattern
-from specc.layout.size import Shape
+from specc.layout.size import ASSUMED_LENGTH, Shape
 
 Json = dict[str, Any]
 
@@ -41,6 +41,11 @@ def counted(count: int, noun: str) -> str:
 
 def times(count: int, text: str) -> str:
     return f"{count} x {text}" if count > 1 else text
+
+
+def assuming_text(names: Sequence[str]) -> str:
+    """Returns the clause that a figure needs where it takes these dimensions at their assumed length."""
+    return f", if {' and '.join(names)} {'are' if names[1:] else 'is'} {ASSUMED_LENGTH}" if names else ""
 
 
 def shape_data(shape: Shape | None) -> list[int | str] | None:

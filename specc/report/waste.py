@@ -1,4 +1,7 @@
-"""Warnings for a plan that gains less than was asked of it, each with the cause and what would help."""
+"""Warnings for a plan that gains less than was asked of it.
+
+Each gives its cause and no remedy, since pricing one takes planning again. `specc explain --model` does that.
+"""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -6,6 +9,7 @@ from collections.abc import Iterator
 from specc.errors import warn
 from specc.ir.graph import Node
 from specc.ir.infer.windows import CONVOLUTIONS, POOLS
+from specc.ir.lengths import free_dims
 from specc.ir.schema import EXPERTS
 from specc.layout.layout import compare
 from specc.layout.mesh import Axes, Axis, without
@@ -15,8 +19,8 @@ from specc.plan.plan import Plan
 from specc.plan.schedule.actions import Reshard
 from specc.report.origins import overlap
 from specc.report.replicated import repeats
-from specc.report.text import bytes_text
-from specc.report.whole import way_into
+from specc.report.text import assuming_text, bytes_text
+from specc.report.whole import why_opaque
 
 _MOSTLY = 0.5  # of the work
 _WINDOWED = frozenset([*CONVOLUTIONS, *POOLS, "Pad", "Slice"])
@@ -52,7 +56,7 @@ def _without_a_rule(plan: Plan, gathers: list[Reshard]) -> Iterator[str]:
         more, total = f", as do {len(others)} more" if others else "", sizes[first.op].total()
         cost = f"each rank gathers {bytes_text(total)} for it"
         if first.subgraphs:
-            yield f"the body of {first!r} needs a split dimension whole{more}; {cost}; {way_into(first)}"
+            yield f"the body of {first!r} needs a split dimension whole{more}; {cost}; {why_opaque(first)}"
         else:
             yield f"{first!r} has no rule for splitting it, so it runs replicated{more}; {cost}"
 
@@ -84,14 +88,11 @@ def _undone(plan: Plan, gathers: list[Reshard]) -> Iterator[str]:
         is_told = node and _lacks_a_rule(plan, node)  # by `_without_a_rule`
         if is_told or not (unbound or share > _MOSTLY or place == "--dp" or (place == "--tp" and value.from_weights)):
             continue
+        cause = "it needs that dimension whole"
         if unbound:
-            fix = f"its windows need a known length: bind it with {' '.join(f'--dim {name}=SIZE' for name in unbound)}"
-        elif place.startswith("--"):
-            fix = f"it needs that dimension whole; try {'--tp' if place == '--dp' else '--dp'}, --pp or --auto"
-        else:
-            fix = "it needs that dimension whole; split another, or try --auto"
+            cause = f"its windows need a known length, and no --dim binds {' or '.join(unbound)}"
         gathered = f"each rank gathers {bytes_text(_bytes(plan, action))} of {value!r}"
-        yield f"the split from {place} stops at {node!r}: {gathered}, and {share:.0%} of the work is repeated; {fix}"
+        yield f"the split from {place} stops at {node!r}: {gathered}, and {share:.0%} of the work is repeated; {cause}"
 
 
 def _unbound(action: Reshard) -> list[str]:
@@ -106,8 +107,5 @@ def _unbound(action: Reshard) -> list[str]:
 def _idle_search(plan: Plan) -> Iterator[str]:
     idle = without((Axis(1, plan.mesh.devices),), [plan.stage_axis])
     if idle and plan.stage_axis.size == 1 and all(split.is_replicated for split in plan.shardings.assignments.values()):
-        sizes = "bind larger lengths with --dim, or " if plan.graph.symbolic_dims else ""
-        yield (
-            f"--auto found no split that is faster than one device, so all {plan.mesh.devices} repeat the same work; "
-            f"{sizes}try --objective throughput or a smaller --memory"
-        )
+        cause = f"--auto found no split that is faster than one device{assuming_text(free_dims(plan.graph))}"
+        yield f"{cause}, so all {plan.mesh.devices} repeat the same work"

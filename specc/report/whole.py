@@ -8,13 +8,13 @@ from specc.cost.work import WorkCounter
 from specc.errors import some, warn
 from specc.ir.decoder import decoder_of
 from specc.ir.graph import Node, Value
+from specc.ir.lengths import free_dims
 from specc.ir.schema import EXPERTS
 from specc.ir.weights import is_stored_weight, weights_of
 from specc.layout.mesh import Axis
-from specc.layout.size import ASSUMED_LENGTH
 from specc.plan.plan import Plan
 from specc.report.origins import overlap
-from specc.report.text import bytes_text
+from specc.report.text import assuming_text, bytes_text
 from specc.spec.match.annotations import Annotations
 
 _NOTABLE = 0.1  # of the weights
@@ -40,42 +40,39 @@ def _weights(plan: Plan, tp: Axis, user: Annotations) -> Iterator[str]:
     if size > _NOTABLE * total:
         largest = max(whole, key=lambda value: value.nbytes)
         readers = list(dict.fromkeys([whole[largest], *(it for it in whole.values() if it.op == whole[largest].op)]))
-        cause, remedy = _cause(plan, readers)
-        yield f"{cause}, so each rank holds {bytes_text(size)} whole: {size / total:.0%} of the weights; {remedy}"
+        held = f"each rank holds {bytes_text(size)} whole: {size / total:.0%} of the weights"
+        if (node := readers[0]).subgraphs and node.op != EXPERTS:
+            yield f"--tp cannot put collectives inside {some(readers)}, so {held}; {why_opaque(node)}"
+        elif shardings.rules[node].is_fallback:
+            yield f"specc has no rule for splitting {some(readers)}, so {held}"
+        else:
+            yield f"--tp found no free split for {some(readers)}, so {held}"
 
 
-def _cause(plan: Plan, readers: list[Node]) -> tuple[str, str]:
-    node = readers[0]
-    if node.subgraphs and node.op != EXPERTS:
-        return f"--tp cannot put collectives inside {some(readers)}", way_into(node)
-    if plan.shardings.rules[node].is_fallback:
-        return f"specc has no rule for splitting {some(readers)}", "try --pp"
-    return f"--tp found no free split for {some(readers)}", "try --dp, --pp or --auto"
-
-
-def way_into(node: Node) -> str:
-    """What makes the body of an If, a Loop or a Scan part of the graph."""
+def why_opaque(node: Node) -> str:
+    """Says why the body of an If, a Loop or a Scan was not made a part of the graph."""
     if node.op != "If":
-        return "it is unrolled if --dim or --fix gives it few rounds"
+        return "it is unrolled only where its rounds are few, and known while compiling"
     found = [node.input()]
     for value in found:
         found += value.owner.operands[:1] if value.owner else ()
-    names = (value.name for value in found if value.is_graph_input() and value.dtype == TensorProto.BOOL)
-    fix = next((f"--fix {name}=true or --fix {name}=false" for name in names), "--fix or --dim for its condition")
-    return f"{fix} picks a branch, which can then be split"
+    switches = (value.name for value in found if value.is_graph_input() and value.dtype == TensorProto.BOOL)
+    if switch := next(switches, None):
+        return f'its branch depends on the input "{switch}", which no --fix makes constant'
+    return "its branch is not known while compiling"
 
 
 def _caches(plan: Plan, tp: Axis, user: Annotations) -> Iterator[str]:
     caches = decoder_of(plan.graph).caches
     if whole := [it for it in caches if it not in user.pins and not overlap(plan.inputs[it].axes, (tp,))]:
-        first, size = whole[0], sum(WorkCounter().bytes(value, plan.inputs[value]) for value in whole)
+        first, counter = whole[0], WorkCounter(plan.assumed)
+        size = sum(counter.bytes(value, plan.inputs[value]) for value in whole)
         if first.rank > 3 and first.dims[-3] == 1:
             cause = "it has a single head, which all queries need"
         else:
             cause = f"no split of the heads reaches {first.readers[0].node!r}"
-        names = " and ".join(dict.fromkeys(atom.name for atom in first.symbols))
-        amount = bytes_text(size) + f" if {names} are {ASSUMED_LENGTH}" * bool(names)
-        yield f"each rank holds the whole cache {some(whole)}, {amount}: {cause}; --dp or --pp would divide it"
+        names = [name for name in free_dims(plan.graph) if name in {atom.name for atom in first.symbols}]
+        yield f"each rank holds the whole cache {some(whole)}, {bytes_text(size)}{assuming_text(names)}: {cause}"
 
 
 def _sliced(plan: Plan) -> Iterator[str]:

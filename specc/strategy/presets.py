@@ -41,8 +41,7 @@ def preset_spec(
         if not batch_dimensions(graph):
             raise SpeccError("no input has a batch dimension", "a scalar cannot be split; leave out --dp")
         if isinstance(rows := batch_of(graph), int) and rows < (ranks := mesh.axes["dp"].size):
-            fix = "use --tp or --pp, or give the model a larger or symbolic batch"
-            warn(f"--dp {ranks} splits a batch of {rows}, which leaves {ranks - rows} of the ranks no rows; {fix}")
+            warn(f"--dp {ranks} splits a batch of {rows}, which leaves {ranks - rows} of the ranks no rows")
         pins.add(batch_dimensions(graph), (mesh.axes["dp"],), "--dp", is_open=len(mesh.axes) > 1)
     if presets.tp and (tp := mesh.axes["tp"]).size > 1:
         found = TensorParallel(graph, rules, tp, user, blocks_, presets.expert_parallel)
@@ -50,7 +49,7 @@ def preset_spec(
             getattr(spec.nodes.add(pattern=glob.escape(node.name), place="--tp"), role).extend(write_axes([tp], mesh))
         pins.add(found.tables, (tp,), "--tp", is_open=False)
         if not (found.roles or found.tables or user.keys or user.pins or any(graph.weights())):
-            warn("--tp found no linear layer or table to split, so its ranks repeat the same work; try --dp or --auto")
+            warn("--tp found no linear layer or table to split, so its ranks repeat the same work")
         if presets.sequence_parallel:
             split, whole = sequence_dimensions(graph, rules, found.roles)
             pins.add(split, (tp,), "--sequence-parallel", is_open=True)

@@ -162,4 +162,4 @@ def _is_lopsided(size: int, ranks: int) -> bool:
 def _dividing(size: int, axis: Axis) -> str:
     """Only degrees near the one that was asked for are of use."""
     degrees = [str(degree) for degree in range(2, 2 * axis.size + 1) if size % degree == 0]
-    return f"--tp {', '.join(degrees)} would divide them" if degrees else "--dp or --pp would share the work evenly"
+    return f"{' or '.join(degrees)} ranks would divide them" if degrees else "no number of ranks near that divides them"

@@ -109,7 +109,7 @@ def test_kv_heads_are_shared_where_that_evens_out_the_queries():
 
 
 def test_a_whole_cache_gets_a_warning():
-    with pytest.warns(specc.SpeccWarning, match=r"whole cache past_k0 .* and 3 more, 256.0 KiB .* single head"):
+    with pytest.warns(specc.SpeccWarning, match=r"whole cache past_k0 .* and 3 more, 256.0 KiB, .* single head"):
         specc.check(llama(kv_heads=1, shared=4), tp=4)
 
 

@@ -1,5 +1,6 @@
-"""A plan that gains nothing says so, with the cause and what would help."""
+"""A plan that gains nothing says so, with the cause."""
 
+import re
 import warnings
 
 import pytest
@@ -21,25 +22,20 @@ def told(text, **options):
 
 
 @pytest.mark.parametrize(
-    ("text", "options", "cause", "remedy"),
+    ("text", "options", "cause"),
     [
-        ("g (float[1,8] x) => (float[1,8] y) { y = MatMul(x, w) }", {"dp": 2}, "a batch of 1", "--tp or --pp"),
-        ("g (float[N,8] x) => (float[N,8] y) { y = Hardmax<axis=0>(x) }", {"dp": 2}, 'stops at node "y"', "try --tp"),
-        (CONV, {"spec": HEIGHT}, 'stops at node "y" (Conv)', "--dim H=SIZE"),
-        ("g (float[N,8] x) => (float[N,8] y) { y = Neg(x) }", {"tp": 2}, "no linear layer", "try --dp"),
-        (MLP, {"tp": 2}, "29 heads, groups or features are split unevenly", "--dp or --pp would"),
-        (
-            "g (float[1] x) => (float[1] y) { y = Neg(x) }",
-            {"auto": True, "devices": 2},
-            "no split that is faster",
-            "--objective throughput",
-        ),
+        ("g (float[1,8] x) => (float[1,8] y) { y = MatMul(x, w) }", {"dp": 2}, "a batch of 1"),
+        ("g (float[N,8] x) => (float[N,8] y) { y = Hardmax<axis=0>(x) }", {"dp": 2}, "needs that dimension whole"),
+        (CONV, {"spec": HEIGHT}, "no --dim binds H"),
+        ("g (float[N,8] x) => (float[N,8] y) { y = Neg(x) }", {"tp": 2}, "no linear layer"),
+        (MLP, {"tp": 2}, "29 heads, groups or features are split unevenly"),
+        ("g (float[1] x) => (float[1] y) { y = Neg(x) }", {"auto": True, "devices": 2}, "no split that is faster"),
     ],
 )
-def test_one_warning_names_the_cause_and_the_remedy(text, options, cause, remedy):
+def test_one_warning_names_the_cause_and_advises_no_other_plan(text, options, cause):
     (message,) = told(text, **options)
     assert cause in message
-    assert remedy in message
+    assert set(re.findall(r"--(\w+)", message)) <= {"dim", *options}
 
 
 def test_a_plan_that_gains_is_not_warned_of():

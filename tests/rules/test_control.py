@@ -109,17 +109,17 @@ def test_tables_that_loops_read_are_split_and_their_sums_share_a_bucket():
     assert (sharded.collectives, sharded.weight_share) == ({"AllReduce": 1}, 0.5)
 
 
-def test_tp_names_the_flag_that_opens_a_merged_model():
+def test_tp_names_the_input_that_opens_a_merged_model():
     block = "h{0} = MatMul(x, up)  a{0} = Relu(h{0})  d{0} = MatMul(a{0}, down)  {0} = Softmax(d{0})"
     source, _ = branches(block.format("p"), block.format("q"), up=(6, 24), down=(24, 6))
-    with pytest.warns(specc.SpeccWarning, match=r"holds 1.1 KiB whole: 100% .* --fix c=true or --fix c=false picks"):
+    with pytest.warns(specc.SpeccWarning, match=r"holds 1.1 KiB whole: 100% .* input .c., which no --fix makes"):
         specc.check(source, tp=2)
     assert shard(source, {"x": values((2, 6))}, tp=2, fix={"c": True}).weight_share == 0.5
 
 
 def test_a_gather_for_a_body_gets_a_warning():
     source, _ = branches("p = Relu(x)", "q = Softmax<axis=0>(x)")
-    with pytest.warns(specc.SpeccWarning, match=r'body of node "y" \(If\) needs .* gathers 768 B .* --fix c=true'):
+    with pytest.warns(specc.SpeccWarning, match=r'body of node "y" \(If\) needs .* gathers 768 B .* no --fix'):
         specc.check(source, dp=2)
 
 

@@ -3,11 +3,13 @@
 import json
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from specc.api.remedies import find_remedies
 from specc.ascend.package.read import is_package
 from specc.bundle.read import read_manifest
 from specc.bundle.record.read import read_plan
@@ -15,6 +17,7 @@ from specc.cost.profiles import hardware_named
 from specc.errors import SpeccError, UsageError, nearest, printable, warning_once
 from specc.files import PathLike, whole_file
 from specc.ir.lengths import tied_lengths
+from specc.ir.source.model import ModelLike, Source, open_model
 from specc.layout.size import ASSUMED_LENGTH
 from specc.plan.cost import price
 from specc.plan.plan import Plan
@@ -27,6 +30,7 @@ from specc.report.summary import summary, summary_text
 from specc.report.tensor import tensor_data, tensor_named, tensor_text
 from specc.report.text import Json
 from specc.runtime.feeds import named_lengths
+from specc.schemas.bundle_pb2 import Bundle
 from specc.spec.text.item import quoted
 
 _FORMAT = 1
@@ -53,11 +57,12 @@ def explain(
     tensor: str | None = None,
     diff: PathLike | None = None,
     html: PathLike | None = None,
+    model: ModelLike | None = None,
     hardware: PathLike | None = None,
     dim: Mapping[str, int] | None = None,
     input_shape: Mapping[str, Sequence[int]] | None = None,
 ) -> Explanation:
-    """What was decided for a bundle, why, and what it costs. It reads neither the weights nor the source model.
+    """Tells what was decided for a bundle, why, and what it costs. It reads none of the bundle's weights.
 
     Of an Ascend package it tells the builds and launches.
 
@@ -66,26 +71,31 @@ def explain(
         tensor: Trace where this tensor's layout came from.
         diff: Compare with this other bundle.
         html: Also write the whole plan to this file, as a page.
+        model: The source model. Other plans of it are then priced, and the better ones offered as remedies.
         hardware: A built-in profile or a file. By default, the one that the bundle was compiled for.
         dim: Lengths for the dimensions that were left symbolic.
         input_shape: Whole shapes of inputs, as another way to give those.
     """
     if sum(subject is not None for subject in (node, tensor, diff)) > 1:
         raise UsageError("give only one of --node, --tensor and --diff")
+    if model is not None and any(subject is not None for subject in (node, tensor, diff)):
+        raise UsageError("--model prices whole plans, so it does not go with --node, --tensor or --diff")
     bundles = [Path(each) for each in (bundle, diff) if each is not None]
-    if is_package(bundles[0]) and not any((node, tensor, diff, hardware, dim, input_shape)):
+    if is_package(bundles[0]) and not any((node, tensor, diff, model, hardware, dim, input_shape)):
         data = package_data(bundles[0])
         if html is not None:
             _write_page(package_page(bundles[0].resolve().name, data), Path(html), bundles)
         return Explanation(data, package_text)
     plans = [_plan_of(each) for each in bundles]
-    given = named_lengths(read_manifest(bundles[0]), dim or {}, input_shape)
+    manifest = read_manifest(bundles[0])
+    given = named_lengths(manifest, dim or {}, input_shape)
     profile, lengths = plans[0].hardware if hardware is None else hardware_named(hardware), _lengths(plans, given)
     first, *others = (
         price(plan, profile, {name: n for name, n in lengths.items() if name in plan.graph.symbolic_dims})
         for plan in plans
     )
 
+    whole = cache(lambda: summary(first) | find_remedies(first, manifest, _source_of(model, manifest)).as_dict())
     if node is not None:
         explanation = Explanation(node_data(first, node_named(first.plan, node)), node_text)
     elif tensor is not None:
@@ -94,10 +104,19 @@ def explain(
         is_same_model = len({read_manifest(each).fingerprint for each in bundles}) == 1
         explanation = Explanation(diff_data(first, others[0], is_same_model), diff_text)
     else:
-        explanation = Explanation(summary(first), summary_text)
+        explanation = Explanation(whole(), summary_text)
     if html is not None:
-        _write_page(plan_page(read_manifest(bundles[0]).model or bundles[0].resolve().name, first), Path(html), bundles)
+        _write_page(plan_page(manifest.model or bundles[0].resolve().name, first, whole()), Path(html), bundles)
     return explanation
+
+
+def _source_of(model: ModelLike | None, manifest: Bundle) -> Source | None:
+    if model is None:
+        return None
+    from specc.verification.reference import check_fingerprint
+
+    check_fingerprint(source := open_model(model), manifest)
+    return source
 
 
 def _plan_of(folder: Path) -> Plan:

@@ -13,12 +13,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     subject.add_argument("--tensor", metavar="NAME", help="trace where a tensor's layout came from")
     subject.add_argument("--diff", metavar="OTHER", help="compare with another bundle")
     parser.add_argument("--html", metavar="FILE", help="also write the whole plan as one offline page")
+    parser.add_argument("--model", metavar="MODEL", help="the source model, to price other plans and offer the better")
     add_lengths(parser, "the length to cost a symbolic dimension at")
     add_hardware(parser)
     add_json(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    options = {flag: getattr(args, flag) for flag in ("node", "tensor", "diff", "html", "hardware")}
+    options = {flag: getattr(args, flag) for flag in ("node", "tensor", "diff", "html", "model", "hardware")}
     explanation = specc.explain(args.bundle, **length_options(args), **options)
     print_result(args, explanation.as_dict, explanation.__str__)

@@ -29,9 +29,10 @@ def node_named(plan: Plan, name: str) -> Node:
         or [node for node in nodes if name and node.path == name]
         or [node for node in nodes if any(value.name == name for value in node.results)]
     )
-    linear = [node for node in found if plan.shardings.rules[node].features and node.name != name]
-    if len(found) == 1 or len(linear) == 1:
-        return (linear or found)[0]
+    if found and found[0].name != name:
+        found = main_nodes(plan, found)
+    if len(found) == 1:
+        return found[0]
     if found:
         results = listed(quoted(value.name) for node in found for value in node.results[:1])
         raise UsageError(f"{quoted(name)} names {len(found)} nodes", f"give a node's name or its result's: {results}")
@@ -41,6 +42,12 @@ def node_named(plan: Plan, name: str) -> Node:
         printable(nearest(name, known)),
         "nodes that only work out shapes, or that no output needs, were folded away",
     )
+
+
+def main_nodes(plan: Plan, nodes: list[Node]) -> list[Node]:
+    """Returns the one linear layer among a module's nodes, or else all of them."""
+    linear = [node for node in nodes if plan.shardings.rules[node].features]
+    return linear if len(linear) == 1 else nodes
 
 
 def node_data(price: PlanCost, node: Node) -> Json:

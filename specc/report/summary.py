@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from specc.plan.cost import PlanCost
 from specc.report.collectives import collective_data, collective_lines, transfer_spans
 from specc.report.mirrors import mirror_data, mirror_lines
+from specc.report.remedies import remedy_lines
 from specc.report.replicated import replicated_data, replicated_lines
 from specc.report.text import Json, bytes_text, columns, counted, labelled, paragraphs, ranks_text, seconds_text, titled
 from specc.spec.globs import grouped
@@ -92,6 +93,7 @@ def summary_text(data: Json) -> str:
         titled("collectives", [*collective_lines(data["collectives"])]),
         titled("mirror groups", [*mirror_lines(data["mirrors"])]),
         titled("repeated work", [*replicated_lines(data["replicated"])]),
+        titled("remedies", remedy_lines(data)),
     )
 
 

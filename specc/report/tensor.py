@@ -10,13 +10,29 @@ from specc.report.mirrors import mirror_data, mirror_text
 from specc.report.origins import distinct, made_origins, origin_data, origin_lines, value_origins
 from specc.report.summary import assumptions_text, setting
 from specc.report.text import Json, bytes_text, columns, labelled, listed, paragraphs, shape_data, titled
+from specc.spec.globs import grouped
 from specc.spec.text.item import quoted
 
 
 def tensor_named(plan: Plan, name: str) -> Value:
-    if name not in plan.graph.values:
-        raise UsageError(f"the plan has no tensor {quoted(name)}", printable(nearest(name, plan.graph.values)))
-    return plan.graph.values[name]
+    values = weight_aliases(plan) | plan.graph.values
+    if name not in values:
+        raise UsageError(f"the plan has no tensor {quoted(name)}", printable(nearest(name, values)))
+    return values[name]
+
+
+def weight_aliases(plan: Plan) -> dict[str, Value]:
+    """Returns PyTorch's name for the weight of each module that has a single linear layer, as `MODULE.weight`.
+
+    Exporters transpose such a weight, and then call it something like `onnx::MatMul_800`.
+    """
+    layers = (node for node in plan.graph.nodes if node.path and plan.shardings.rules[node].features)
+    aliases = {}
+    for node, *others in grouped(layers, lambda node: node.path):
+        weights = [value for value in node.operands if value.from_weights and value.rank > 1]
+        if weights and not others and (alias := f"{node.path}.weight") not in plan.graph.values:
+            aliases[alias] = weights[0]
+    return aliases
 
 
 def kind_of(plan: Plan, value: Value) -> str:

@@ -67,8 +67,19 @@ class Browser:
             assert time.monotonic() < end, condition
 
     def press(self, key):
-        for kind in ("rawKeyDown", "keyUp"):
-            self.call("Input.dispatchKeyEvent", type=kind, key=key, windowsVirtualKeyCode=9 * (key == "Tab"))
+        code, text = {"Tab": (9, ""), "Enter": (13, "\r")}.get(key, (0, ""))
+        self.call("Input.dispatchKeyEvent", type="keyDown", key=key, windowsVirtualKeyCode=code, text=text)
+        self.call("Input.dispatchKeyEvent", type="keyUp", key=key, windowsVirtualKeyCode=code)
+
+    def go(self, steps):
+        """Moves through the history, as Back and Forward do, and waits until the page has followed."""
+        self.evaluate(f"""{{
+            window.hasMoved = false;
+            addEventListener("popstate", () => (window.hasMoved = true), {{once: true}});
+            history.go({steps});
+        }}""")
+        self.wait('window.hasMoved || location.protocol !== "file:"')
+        assert self.evaluate("location.protocol") == "file:", "Back left the page"
 
     def complaints(self):
         """Exceptions, dialogs, and what the security policy blocked."""

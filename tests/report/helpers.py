@@ -25,6 +25,10 @@ def explained(capsys, *arguments):
     return json.loads(text) if "--json" in arguments else text
 
 
+def heading(browser):
+    return browser.each("#detail h2")[0]
+
+
 HOSTILE = [
     "</script><script>window.hacked = 1</script>",
     '<img src="x" onerror="window.hacked = 1">',

@@ -76,7 +76,7 @@ def test_repeated_layers_are_folded(bundle, capsys):
         "    [batch/dp, 16] partial sum over tp -> [batch/dp, 16]",
         "    MatMul leaves a partial sum; from spec.yaml:7",
     ]
-    assert lines[-1] == "    3 x Add in layer.*"
+    assert lines[lines.index("remedies") - 2] == "    3 x Add in layer.*"
 
 
 def test_a_tensor_is_traced_back_to_its_annotations(bundle, capsys):

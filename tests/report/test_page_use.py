@@ -1,39 +1,13 @@
-"""The page as a user works it: by address, keyboard and search, and in narrow windows."""
+"""The page as a user works it: by keyboard and search, and in narrow windows."""
 
 import pytest
 
 import specc
 from tests import decoders
-from tests.report.helpers import mlp
+from tests.report.helpers import heading, mlp
 from tests.sharding import model
 
 BOX = "getBoundingClientRect()"
-
-
-def heading(browser):
-    return browser.each("#detail h2")[0]
-
-
-def test_the_address_holds_the_selection_and_back_returns_to_it(browser, show, tmp_path):
-    show(mlp(), tp=2)
-    browser.search("layer.1 up weight")
-    address = browser.evaluate("location.hash")
-    assert address == "#node=/layer.1/up/MatMul&tensor=w1&search=layer.1%20up%20weight"
-    browser.click("tr[data-row]")
-    assert heading(browser) == "AllReduce down0"
-    collective = browser.evaluate("location.hash")
-    browser.evaluate("history.back()")
-    browser.wait('document.querySelector("#detail h2").textContent === "MatMul /layer.1/up/MatMul"')
-    for given, expected, tensor in (
-        (address, "MatMul /layer.1/up/MatMul", "w1"),
-        (collective, "AllReduce down0", "down0"),
-        ("#tensor=act2", "Relu /layer.2/act/Relu", "act2"),
-        ("#node=layer.2.down", "MatMul /layer.2/down/MatMul", "act2"),
-    ):
-        browser.open(tmp_path / "plan.html", address=given)
-        assert (heading(browser), browser.each("#detail p strong")) == (expected, [tensor])
-    browser.open(tmp_path / "plan.html", address="#node=<b>+%")
-    assert browser.each("#detail") == ["The plan has nothing called <b>+%."]
 
 
 @pytest.mark.parametrize(
@@ -62,7 +36,7 @@ def test_names_and_bars_can_be_read(browser, show, width):
 
 def test_memory_that_does_not_fit_comes_first_and_has_its_line(browser, show):
     data = show(mlp(), lengths={"batch": 2**30}, dp=2)
-    assert "which has only 64.0 GiB" in browser.each(".cost")[0] and "--dp" in browser.each(".cost")[0]
+    assert "which has only 64.0 GiB" in browser.each(".cost")[0] and "of activations" in browser.each(".cost")[0]
     (left, _), (width, _), (line, _) = (
         browser.each(selector, f"{BOX}.{side}")
         for selector, side in (("#memory .track", "x"), ("#memory .track", "width"), (".limit", "x"))
@@ -78,7 +52,7 @@ def test_a_pipeline_shows_every_stage_and_its_bottleneck(browser, show):
     assert [label.split()[1] for label in labels] == list("01234567") and "bottleneck" in labels[slowest]
     assert "bottleneck" not in labels[0] or slowest == 0
     assert browser.evaluate("timeline.scrollHeight - timeline.clientHeight") == 0
-    assert "period" in browser.each("#figures dt") and "--microbatches" in browser.each(".cost")[0]
+    assert "period" in browser.each("#figures dt") and "waits" in browser.each(".cost")[0]
 
 
 def test_a_layer_does_not_span_the_wait_before_it(browser, show):
@@ -142,7 +116,8 @@ def test_a_node_has_attributes_candidates_and_neighbours(browser, show, tmp_path
 def test_a_decoder_shows_its_prompt_and_its_token(browser, show):
     show(decoders.plain(), tp=2)
     cells = browser.each("#tables section:first-child td")
-    assert (cells[0], cells[6]) == ("prompt", "token") and "=0" in cells[5] and "=1" in cells[11]
+    assert (cells[0], cells[7]) == ("prompt", "token") and "past=0" in cells[6] and "seq=1," in cells[13]
+    assert "KV cache a rank" in browser.each("#figures dt")
 
 
 def test_a_package_shows_its_builds_and_launches(browser, show, tmp_path):

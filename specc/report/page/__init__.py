@@ -9,7 +9,17 @@ from string import Template
 
 from specc.report.text import Json
 
-_SCRIPTS = ("common.js", "blocks.js", "graph.js", "search.js", "charts.js", "tables.js", "select.js", "start.js")
+_SCRIPTS = (
+    "common.js",
+    "blocks.js",
+    "graph.js",
+    "search.js",
+    "charts.js",
+    "tables.js",
+    "select.js",
+    "address.js",
+    "start.js",
+)
 
 
 def page(shown: Json) -> str:

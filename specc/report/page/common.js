@@ -32,17 +32,21 @@ function useArrows(container, selector) {
     event.preventDefault();
     const at = items.indexOf(event.target), current = items.findIndex((item) => item.ariaCurrent === "true");
     const next = items[Math.max(0, Math.min(items.length - 1, at < 0 && isFinite(step) ? current : at + step))];
-    if (next?.dataset.row) select(Number(next.dataset.row), null, "replaceState");
-    next?.focus();
+    if (next) arrowTo(next);
   });
+}
+
+function arrowTo(item) {
+  if (item.dataset.row) select(Number(item.dataset.row), item.held, "arrows");
+  item.focus();
 }
 
 const arrowed = (item) => Object.assign(item, { tabIndex: -1 });
 
-/** Makes `item` stand for a row. */
-function selecting(item, index) {
+/** Makes `item` stand for a row, and for the tensor `held` of it if that is given. */
+function selecting(item, index, held) {
   Object.assign(item.dataset, { row: index });
-  return Object.assign(arrowed(item), { ariaCurrent: index === selectedRow, onclick: () => select(index) });
+  return Object.assign(arrowed(item), { held, ariaCurrent: index === selectedRow, onclick: () => select(index, held) });
 }
 
 function styled(target, properties) {

@@ -1,4 +1,4 @@
-"""What costs most in a plan, and what would change it. The page opens on this."""
+"""What costs most in a plan, and why. The page opens on this."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -13,7 +13,7 @@ _SHOWN = 3
 class Cost(NamedTuple):
     seconds: float
     what: str
-    remedy: str
+    cause: str
     row: int | None = None
 
 
@@ -31,11 +31,10 @@ def costliest(whole: Json, rows: Sequence[Json]) -> list[Json]:
 def _shortage(whole: Json) -> Iterator[Json]:
     rank, capacity = fullest_rank(whole), whole["hardware"]["memory_bytes"]
     if whole["memory_bytes"] > capacity:
-        remedy = "Raise --tp or --pp, which split the weights."
-        if rank["activation_bytes"] > rank["weight_bytes"]:
-            remedy = "Most of it is activations: raise --dp, add --sequence-parallel, or run a smaller batch."
+        weights, activations = bytes_text(rank["weight_bytes"]), bytes_text(rank["activation_bytes"])
+        cause = f"it holds {weights} of weights and {activations} of activations"
         what = f"The memory of rank {rank['rank']}, which has only {bytes_text(capacity)}"
-        yield {"figure": bytes_text(whole["memory_bytes"]), "what": what, "remedy": remedy, "is_warning": True}
+        yield {"figure": bytes_text(whole["memory_bytes"]), "what": what, "cause": cause, "is_warning": True}
 
 
 def fullest_rank(whole: Json) -> Json:
@@ -52,31 +51,23 @@ def folded_transfers(whole: Json, rows: Sequence[Json]) -> list[list[Json]]:
 def _transfers(whole: Json, rows: Sequence[Json]) -> Iterator[Cost]:
     for group in folded_transfers(whole, rows):
         first, places = group[0], listed(place for each in group for place in each["annotations"])
-        if "sender" in rows[first["row"]]:
-            remedy = "Lower --pp, or move the cut to a smaller tensor with a node's `stage`."
-        elif first["op"] in ("AllReduce", "ReduceScatter"):
-            remedy = f"Move ranks from {places or first['axes']} to another axis, or let --auto choose."
-        else:
-            remedy = f"Give its reader {first['source']} under `inputs`" + f", or change {places}" * bool(places) + "."
-        what = f"{times(len(group), first['op'])} of {common_name(each['tensor'] for each in group)}: {first['why']}"
-        yield Cost(_seconds(group), what, remedy, first["row"])
+        what = f"{times(len(group), first['op'])} of {common_name(each['tensor'] for each in group)}"
+        yield Cost(_seconds(group), what, first["why"] + f"; from {places}" * bool(places), first["row"])
 
 
 def _work(rows: Sequence[Json]) -> Iterator[Cost]:
     nodes: list[Json] = [row | {"row": index} for index, row in enumerate(rows) if row["is_node"]]
     for group in grouped(nodes, lambda row: (row["op"], job_of(row["module"], row["name"]), row["repeated"])):
-        first, remedy = group[0], "More ranks in --dp or --tp would share this work."
-        if first["repeated"]:
-            remedy = f"The ranks along {first['repeated']} repeat this work. Give it a `strategy`, or try --auto."
+        first = group[0]
+        cause = f"repeated {first['repeated']}" if first["repeated"] else "no two ranks repeat this work"
         name = common_name(row["module"] or row["name"] for row in group)
-        yield Cost(_seconds(group), f"{times(len(group), first['op'])} in {name}", remedy, first["row"])
+        yield Cost(_seconds(group), f"{times(len(group), first['op'])} in {name}", cause, first["row"])
 
 
 def _waiting(whole: Json) -> Iterator[Cost]:
     if whole["stages"] > 1:
         what = f"Even the busiest of {counted(whole['stages'], 'stage')} waits for the others"
-        remedy = "Run with --microbatches, so that stages overlap, or lower --pp."
-        yield Cost(whole["seconds"] - whole["period_seconds"], what, remedy)
+        yield Cost(whole["seconds"] - whole["period_seconds"], what, "one call passes through the stages in turn")
 
 
 def _seconds(group: Sequence[Json]) -> float:

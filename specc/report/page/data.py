@@ -9,7 +9,8 @@ from specc.report.package import package_facts, variant_rows
 from specc.report.page.costs import collectives_table, costliest, fullest_rank
 from specc.report.page.layers import groups_of, layers_of
 from specc.report.page.rows import PageRows
-from specc.report.summary import assumptions_text, call_rows, counts_text, mesh_text, summary
+from specc.report.remedies import gain_text, remedies_note
+from specc.report.summary import assumptions_text, call_rows, counts_text, mesh_text
 from specc.report.text import Json, bytes_text, ranks_text, seconds_text
 from specc.spec.globs import grouped
 
@@ -17,8 +18,9 @@ _MOST_SINGLE_BARS = 8
 _MOST_PEAK_TENSORS = 6
 
 
-def plan_page(name: str, price: PlanCost) -> Any:
-    whole, found = summary(price), PageRows(price)
+def plan_page(name: str, price: PlanCost, whole: Json) -> Any:
+    """Returns the page's data. `whole` is the plan's summary, with its remedies."""
+    found = PageRows(price)
     layers = layers_of(found.layer_names)
     for index, layer in enumerate(layers):
         for row in layer["rows"]:
@@ -38,6 +40,8 @@ def plan_page(name: str, price: PlanCost) -> Any:
             ("nodes split", f"{whole['split_nodes']} of {whole['nodes']}"),
         ],
         "costs": costs,
+        "remedies": [it | {"gain": gain_text(it, whole)} for it in whole["remedies"]],
+        "remedies_note": remedies_note(whole),
         "tables": [{"title": "Generating", "lines": call_rows(whole)}, collectives_table(whole, found.rows)],
         "devices": whole["devices"],
         "stage_axis": price.plan.stage_axis,
@@ -48,6 +52,7 @@ def plan_page(name: str, price: PlanCost) -> Any:
         "capacity": {"bytes": capacity, "text": bytes_text(capacity)},
         "rows": found.rows,
         "values": found.values,
+        "modules": found.modules,
         "layouts": found.layouts,
         "candidates": found.candidates,
         "layers": layers,

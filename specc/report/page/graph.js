@@ -12,14 +12,15 @@ function withinLayer(name, row) {
   return name.includes(tail) && "./".includes(name[start]) ? name.slice(start + 1) : name;
 }
 
-function rowButton(index, isInLayer, held = plan.rows[index].results[0]) {
-  const row = plan.rows[index];
+/** `found` is the tensor that a search matched, which the row then shows in place of its result. */
+function rowButton(index, isInLayer, found) {
+  const row = plan.rows[index], held = found ?? row.results[0];
   const names = !row.module || row.name.includes("/") ? [row.name] : [row.module, row.name];
   const shown = isInLayer ? names.filter((name) => name !== plan.layers[row.layer].name).map((name) => withinLayer(name, row)) : names;
   const parts = [...(row.is_transfer ? [`over ${row.axes}`, row.bytes] : []), ...shown];
   const made = element(row.is_transfer ? "button.row.transfer" : "button.row", element("span.op", row.op),
     element("span.quiet", parts.flatMap((part, at) => [at > 0 && " · ", named(part)])), held && layoutText(held.layout));
-  return Object.assign(selecting(made, index), { title: row.name });
+  return Object.assign(selecting(made, index, found), { title: row.name });
 }
 
 /** Gives each row a lane, which it keeps down to its last reader. What comes from elsewhere enters at the top. */

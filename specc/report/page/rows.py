@@ -13,12 +13,13 @@ from specc.plan.cost import PlanCost, Span
 from specc.plan.schedule.actions import Compute, ShardedValue, StageSend
 from specc.report.collectives import causes, collective_data
 from specc.report.mirrors import mirror_data, mirror_text
-from specc.report.node import candidate_data
+from specc.report.node import candidate_data, main_nodes
 from specc.report.origins import Origin, Subject, node_origins, value_origins
 from specc.report.page.layers import INPUTS, layer_of
 from specc.report.replicated import repeats, why_repeated
-from specc.report.tensor import kind_of
+from specc.report.tensor import kind_of, weight_aliases
 from specc.report.text import Json, bytes_text, seconds_text
+from specc.spec.globs import grouped
 
 _MOST_CANDIDATES = 6
 
@@ -44,7 +45,15 @@ class PageRows:
             self._add_action(list(spans))
         for row in self.rows:
             row["origins"] = self._origins(row["origins"])
+        self._aliases = {value: alias for alias, value in weight_aliases(self.plan).items()}
         self.values = [self._value(value) for value in self._values]
+        # The scripts find a node by its own name or its result's. `--node` also takes a module's path.
+        modules = grouped((node for node in self.plan.graph.nodes if node.path), lambda node: node.path)
+        self.modules = [(nodes[0].path, self._row_for(main_nodes(self.plan, nodes))) for nodes in modules]
+
+    def _row_for(self, nodes: Iterable[Node]) -> int:
+        """Returns the row of the costliest of the nodes."""
+        return int(max((self._links[node]["row"] for node in nodes), key=lambda row: self.rows[row]["seconds"]))
 
     def link(self, held: ShardedValue) -> Json:
         made = {"row": self._makers[held], "held": self._held(held)} if held in self._makers else {}
@@ -68,15 +77,16 @@ class PageRows:
 
     def _add_node(self, span: Span, action: Compute, inner: Iterable[int]) -> None:
         node, plan = action.node, self.plan
-        repeated = self._repeats[node]
+        axes = self._repeats[node]
+        repeated = f"over {plan.mesh.label(axes)}: {why_repeated(plan, node, axes)}" if axes else ""
         facts = [
             ("time", seconds_text(span.seconds)),
             ("attributes", ", ".join(f"{key}={value}" for key, value in node.attrs.items())),
-            ("repeated", f"over {plan.mesh.label(repeated)}: {why_repeated(plan, node, repeated)}" if repeated else ""),
+            ("repeated", repeated),
         ]
         fields = {"op": node.op, "name": node.name, "module": node.path, "is_node": True, "facts": facts}
         fields |= {"is_split": not action.assignment.is_replicated, "origins": node_origins(plan, node)}
-        fields |= {"repeated": plan.mesh.label(repeated), "candidates": self._candidates_of(node)}
+        fields |= {"repeated": repeated, "candidates": self._candidates_of(node)}
         operands = [held for held in dict.fromkeys(action.operands) if held and _is_data(held.value)]
         self._links.setdefault(node, {"name": node.name, "row": len(self.rows)})
         self._add(fields | _timing(span), layer_of(node), span.stage, operands, filter(None, action.results))
@@ -145,7 +155,8 @@ class PageRows:
         size = bytes_text(self.counter.bytes(value, Layout.replicated(value.rank)))
         note = (kind := kind_of(self.plan, value)) + (f", {value.type_name}, {size} in all" if value.dtype else "")
         origins, mirror = self._origins(value_origins(self.plan, value)), mirror_text(self._mirrors.get(value.name))
-        return {"name": value.name, "kind": kind, "note": note, "origins": origins, "mirror": mirror}
+        names = {"name": value.name, "alias": self._aliases.get(value)}
+        return names | {"kind": kind, "note": note, "origins": origins, "mirror": mirror}
 
     def _origins(self, origins: Iterable[Origin]) -> list[Json]:
         def through(origin: Origin) -> Json | None:

@@ -1,4 +1,4 @@
-// The selected row and tensor, and the address that stands for them.
+// The selected row and tensor, and their details.
 
 let selectedRow = -1, selectedTensor;
 
@@ -58,7 +58,7 @@ function tensorDetail(held) {
   const value = plan.values[held.value], layout = plan.layouts[held.layout];
   return [
     element("h3", "Which rank holds which block"),
-    element("p", element("strong", named(value.name)), element("span.quiet", ` ${value.note}`)),
+    element("p", element("strong", named(value.name)), value.alias && [" (", named(value.alias), ")"], element("span.quiet", ` ${value.note}`)),
     element("p", layoutText(held.layout)),
     ...blockPicture(layout, held.stage),
     facts([
@@ -92,44 +92,21 @@ function defaultTensor(row) {
   return tensorsOf(row).sort((one, other) => pieces(other) - pieces(one))[0];
 }
 
-/** `change` is the method of `history` that records it, if any. */
-function select(index, wanted, change = "pushState") {
+/** `gesture` is what the user did to select it. With none, the address is left as it is. */
+function select(index, wanted, gesture = "click") {
   const row = plan.rows[index], same = tensorsOf(row).filter((each) => each.value === wanted?.value);
   const hadFocus = byId("detail").contains(document.activeElement);
-  [selectedRow, selectedTensor] = [index, same.find((each) => each.layout === wanted.layout) ?? same[0] ?? defaultTensor(row)];
+  [selectedRow, selectedTensor] = [index, same.find((each) => each.layout === wanted.layout && each.stage === wanted.stage) ?? same[0] ?? defaultTensor(row)];
   showLayer.get(row.layer)();
   drawDetail(index, selectedTensor);
   markSelected();
   if (hadFocus) arrowed(byId("detail")).focus({ preventScroll: true });
-  if (change) record(change);
-  if (change === "pushState" && getComputedStyle(byId("selection")).position === "static") byId("selection").scrollIntoView();
+  if (gesture) record(gesture);
+  if (gesture === "click" && getComputedStyle(byId("selection")).position === "static") byId("selection").scrollIntoView();
 }
 
-/** The row that an address means, or -1. A module's path stands for its costliest node. */
-function rowAt({ node, tensor, row }) {
-  const first = (test) => plan.rows.findIndex(test), has = (held) => plan.values[held.value].name === tensor;
-  if (/^\d+$/.test(row) && row < plan.rows.length) return Number(row);
-  if (node === undefined) return [first((each) => each.results.some(has)), first((each) => each.operands.some(has))].find((at) => at >= 0) ?? -1;
-  const inside = plan.rows.filter((each) => each.is_node && each.module === node).sort((one, other) => other.seconds - one.seconds);
-  return plan.rows.indexOf(plan.rows.find((each) => each.is_node && each.name === node) ?? inside[0]);
-}
-
-function record(change) {
-  const row = plan.rows[selectedRow], search = byId("search").value || undefined;
-  const parts = { node: row?.is_node ? row.name : undefined, tensor: selectedTensor && plan.values[selectedTensor.value].name };
-  if (row && rowAt(parts) !== selectedRow) parts.row = selectedRow;
-  const given = Object.entries({ ...parts, search }).filter(([, text]) => text !== undefined);
-  const hash = `#${given.map(([key, text]) => `${key}=${encodeURIComponent(text).replaceAll("%2F", "/")}`).join("&")}`;
-  if (hash !== location.hash) history[change](null, "", hash);
-}
-
-function followAddress() {
-  const parts = Object.fromEntries(new URLSearchParams(location.hash.slice(1).replaceAll("+", "%2B")));
-  byId("search").value = parts.search ?? "";
-  const found = drawGraph(), index = rowAt(parts), name = parts.node ?? parts.tensor;
-  if (index >= 0) select(index, tensorsOf(plan.rows[index]).find((held) => plan.values[held.value].name === parts.tensor), null);
-  else if (name !== undefined) byId("detail").replaceChildren(element("p", "The plan has nothing called ", named(name), "."));
-  else if (plan.rows.length) select(found?.index ?? plan.first_row, found?.held, null);
+function focusSelected() {
+  (byId("layers").querySelector('.row[aria-current="true"]') ?? byId("layers")).focus({ preventScroll: true });
 }
 
 /** Scrolls the row to the middle if it is out of sight. */

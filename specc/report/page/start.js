@@ -9,11 +9,8 @@ function startPlan() {
     followAddress();
   };
   onpopstate = followAddress;
-  byId("search").oninput = byId("only-transfers").onchange = () => {
-    const found = drawGraph();
-    byId("layers").scrollTop = 0;
-    if (plan.rows.length) select(found?.index ?? Math.max(selectedRow, 0), found ? found.held : selectedTensor, "replaceState");
-  };
+  startSearch();
+  drawRemedies();
   useArrows(byId("layers"), "summary, summary button, select, .row");
   startTimeline();
   drawMemory();

@@ -1,15 +1,21 @@
-// The header, the things that cost most, and the tables.
+// The header, the things that cost most, the remedies and the tables.
 
 function drawHeader() {
   document.title = `${plan.name} · specc explain`;
   byId("name").replaceChildren(named(plan.name));
   byId("setting").textContent = plan.setting;
   byId("figures").append(...plan.figures.map(([label, text]) => element("div", element("dt", label), element("dd", text))));
-  for (const { figure, what, remedy, row, is_warning: isWarning } of plan.costs) {
-    const parts = [element("strong", figure), element("p", named(what)), element("p.quiet", remedy)];
+  for (const { figure, what, cause, row, is_warning: isWarning } of plan.costs) {
+    const parts = [element("strong", figure), element("p", named(what)), element("p.quiet", named(cause))];
     const card = row == null ? element(isWarning ? "div.cost.warning" : "div.cost", parts) : button("cost", () => select(row), parts);
     byId("costs").append(card);
   }
+}
+
+function drawRemedies() {
+  const lines = plan.remedies.map(({ command, flags, gain }) =>
+    element("p", element("strong", gain), `: ${command} with `, element("code", flags)));
+  byId("remedies").append(...lines, element("p.quiet", plan.remedies_note));
 }
 
 const cell = (text) => element(text.length < 24 ? "td.short" : "td", named(text));

@@ -130,7 +130,9 @@ def bench_generation(
         new_tokens = max(2, new_tokens or min(_NEW_TOKENS, longest // 2))
         prompt = np.arange(prompt_tokens or max(1, min(_PROMPT_TOKENS, longest - new_tokens))) % interface.vocabulary
         unset = dict.fromkeys(text.settings)  # so that every model is timed alike
-        requests = make_requests(interface, text, prompt, max_new_tokens=new_tokens, ignore_eos=True, settings=unset)
+        requests = make_requests(
+            interface, text, prompt.tolist(), max_new_tokens=new_tokens, ignore_eos=True, settings=unset
+        )
     loop, firsts, laters = Loop(interface, backend, True, longest), [], []
     for _ in range(_TEXTS):
         first, *later = np.diff([perf_counter(), *(perf_counter() for _ in loop.generate(requests))]).tolist()

@@ -61,8 +61,8 @@ def make_requests(
     for prompt, ids in zip(batch, tokens, strict=True):
         ends, is_chat = list(config.eos_token_id), isinstance(prompt[0], Mapping)
         # A chat model often ends its turn with the tokenizer's end token, though its settings name only its base's.
-        if "eos_token_id" not in given and (is_chat or not ends) and text.end_token in range(interface.vocabulary):
-            ends = sorted({*ends, text.end_token})
+        if "eos_token_id" not in given and (is_chat or not ends):
+            ends += [token for token in text.end_tokens if token < interface.vocabulary and token not in ends]
         count = min(_new_tokens(config, given, len(ids)), room)
         own = config._replace(max_new_tokens=count, eos_token_id=ends)
         requests.append(Request(ids, is_chat, own, count, [] if options.get("ignore_eos") else ends))

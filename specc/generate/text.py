@@ -38,10 +38,10 @@ class Text:
         return next((number for number in found if isinstance(number, int) and number > 0), None)
 
     @cached_property
-    def end_token(self) -> int | None:
-        """The id of the tokenizer's `eos_token`."""
+    def end_tokens(self) -> list[int]:
+        """The id of the tokenizer's `eos_token`, if it has one."""
         word = named_tokens(self._config).get("eos_token")
-        return self.tokenizer.id_of(word) if word and self.can_decode else None
+        return [self.tokenizer.id_of(word)] if word and self.can_decode else []
 
     @cached_property
     def tokenizer(self) -> Tokenizer:

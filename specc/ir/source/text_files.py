@@ -72,9 +72,7 @@ def read_json(files: TextFiles, name: str) -> dict[str, Any]:
         fields = json.loads(read_text(files, name)) if name in files else {}
     except (ValueError, RecursionError) as error:
         raise SpeccError("this is not JSON, or it is cut short", str(error), place=str(files[name])) from None
-    if not isinstance(fields, dict):
-        raise SpeccError("this must hold a JSON object", place=str(files[name]))
-    return fields
+    return fields if isinstance(fields, dict) else {}
 
 
 def _is_snapshot(folder: Path) -> bool:

@@ -152,7 +152,7 @@ class TrainingRun:
     def _parts(self, batch: dict[str, Array]) -> list[dict[str, Array]]:
         """Returns all that each part of the batch is fed, apart from the state."""
         ranks, step = self._ranks, self._ranks.step
-        if empty := [name for name, dim in self._rows.items() if np.shape(batch.get(name))[dim : dim + 1] == (0,)]:
+        if empty := [name for name, dim in self._rows.items() if np.shape(batch.get(name, 0))[dim : dim + 1] == (0,)]:
             raise SpeccError(f'the batch is empty: "{empty[0]}" has no rows')
         self._check_labels(batch)
         settings: dict[str, Any] = {step.number: np.int64(self.steps)}
@@ -172,7 +172,7 @@ class TrainingRun:
         return feeds
 
     def _check_labels(self, batch: Mapping[str, Array]) -> None:
-        shapes = (zip(dims, np.shape(batch.get(name)), strict=False) for name, dims in self._inputs.items())
+        shapes = (zip(dims, np.shape(batch.get(name, 0)), strict=False) for name, dims in self._inputs.items())
         lengths = {str(size): length for shape in shapes for size, length in shape}
         for labels in self._labels:
             labels.check(batch, lengths)

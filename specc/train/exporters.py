@@ -65,7 +65,7 @@ def restore(weights: Weights, untied: Collection[str], tied: Collection[str]) ->
             warn(f"the file does not have {_named(lost)}, which is unused, tied or optimised away; {_ADVICE}")
         _tie_folded(weights, origins, {*untied, *tied})
     elif weights.model.producer_name == "pytorch":
-        restored, twins = part_copies(weights, untied)
+        restored, twins = part_copies(weights)
         twins += transposed_twins(weights)
     if restored:
         warn(f"the exporter merged or dropped these parameters, which are trained apart again: {_named(restored)}")

@@ -33,7 +33,8 @@ def _traced_outline(graph: onnx.GraphProto, frozen: list[onnx.TensorProto], para
         if node.op_type not in ("Shape", "Size") and not data.isdisjoint(node.input):
             data.update(node.output)
             if node.op_type != "Identity":
-                outline.node.add(op_type=node.op_type, attribute=node.attribute)
+                settings = [it for it in node.attribute if it.name != "seed"]  # which is made from a name
+                outline.node.add(op_type=node.op_type, attribute=settings)
     for index, tensor in enumerate(arrays):
         outline.initializer.append(tensor)
         outline.initializer[-1].name = str(index)

@@ -6,6 +6,7 @@ cases look the same.
 """
 
 import re
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
@@ -30,14 +31,15 @@ def is_anonymous(name: str) -> bool:
     return bool(re.match(r".*::|/|(_v_)?\d+$", name))
 
 
-def part_copies(weights: Weights, untied: Collection[str]) -> tuple[list[str], list[Twins]]:
+def part_copies(weights: Weights) -> tuple[list[str], list[Twins]]:
     """Stores each Identity of a weight as a weight, unless it is a tie. Returns those that are sure, and the rest."""
     copies = [it for it in weights.graph.node if it.op_type == "Identity" and it.input[0] in weights.stored]
+    readers = Counter(name for node in weights.graph.node for name in node.input)
     parted, twins = [], []
     for node in (it for it in copies if weights.stored[it.input[0]].data_type in FLOATS and not is_tie(it)):
         first, second, array = node.input[0], node.output[0], weights.array(node.input[0])
         is_filled = not array.size or array.min() == array.max()  # as every fresh bias is, so equality says nothing
-        has_own_copy = first in untied and array.ndim > 1 and not is_filled
+        has_own_copy = readers[first] == 1 and array.ndim > 1 and not is_filled  # as after --untie
         if not array.ndim or has_own_copy or _is_called_again(weights, first, second):
             continue
         weights.copy(first, second)

@@ -67,6 +67,13 @@ def test_a_tie_that_the_user_made_outlasts_saving(tmp_path):
     assert parameters(tmp_path / "trained.onnx") == {"q.weight"}
 
 
+def test_weights_that_the_user_parted_are_not_in_doubt_after_saving(tmp_path):
+    source = two_layers("onnx::MatMul_1", "onnx::MatMul_2")
+    with specc.Trainer(source, "squared_error", specc.SGD(), untie=["onnx::*"]) as trainer:
+        trainer.save_model(tmp_path / "trained.onnx")
+    assert len(parameters(tmp_path / "trained.onnx")) == 2
+
+
 def recorded(source, names, folded):
     signature = "\n".join(f"p_{index}: PARAMETER target='{name}'" for index, name in enumerate(names))
     source.graph.metadata_props.add(key="pkg.torch.export.ExportedProgram.graph_signature", value=signature)

@@ -28,7 +28,7 @@ def model_fingerprint(source: Source, trained: Container[str]) -> str:
 def _traced_outline(graph: onnx.GraphProto, frozen: list[onnx.TensorProto], parameters: set[str]) -> onnx.GraphProto:
     """Leaves out what a trace owes to the mesh and to the first batch's shape: names, copies, shapes and scalars."""
     arrays = [it for it in frozen if it.name in parameters or (it.dims and it.data_type in FLOATS)]
-    outline, data = onnx.GraphProto(), {*parameters, *(it.name for it in (*graph.input, *arrays))}
+    outline, data = onnx.GraphProto(), parameters | {it.name for it in graph.input} | {it.name for it in arrays}
     for node in graph.node:
         if node.op_type not in ("Shape", "Size") and not data.isdisjoint(node.input):
             data.update(node.output)

@@ -171,12 +171,13 @@ class _Walk:
         return assignment is not None and bool(rule.reduced_axes(assignment))
 
     def _keeps_rows_apart(self, node: Node, rule: Rule) -> bool:
-        if self.batch == 1:
+        if self.batch == 1:  # only statistics over a first dimension of 1 can be seen
             firsts = (tensor.dims[0] for tensor in rule.operands[:1] if tensor and tensor.dims)
             return not any(rule.loops[it].kind is Kind.SHARED and rule.sizes[it] == 1 for dim in firsts for it in dim)
         return keeps_rows_apart(node, rule, self.batch, self.layouts)
 
     def _reduce(self, node: Node, rule: Rule) -> None:
+        """Records a reduction over the rows as a total or as an estimate."""
         result = node.output()
         if any(depends_on(length, self.batch) for length in result.dims):
             raise parts_refused(f"{node.origin!r} makes each row depend on the others")
@@ -195,17 +196,14 @@ class _Walk:
         """The node reads an estimate, so it must be affine in the estimates and have nothing to do with single rows."""
         slots = {index: value for index, value in enumerate(node.reads) if value and value in self._estimates}
         source = self._estimates[next(iter(slots.values()))]
-        has_rows = not keeps_rows_apart(node, rule, self.batch, self.layouts) or not self.layouts.keys().isdisjoint(
-            node.results
-        )
-        if has_rows and self.batch != 1:
+        is_understood = self.batch == 1 or keeps_rows_apart(node, rule, self.batch, self.layouts)
+        if not is_understood or any(value in self.layouts for value in node.results):
             raise parts_refused(f"{node.origin!r} gives each row what {source!r} has found over all rows")
         if not any(slots.keys() <= set(group) for group in (*rule.linear, *[(0,)] * rule.moves)):
             raise parts_refused(f"{node.origin!r} is not linear in what {source!r} adds up over all rows")
         self._estimates.update(dict.fromkeys(node.results, source))
-        is_scaled = not any(len(group) > 1 for group in rule.linear) and any(
-            value in self._from_totals and value not in self._estimates for value in node.operands
-        )
+        is_addition = any(len(group) > 1 for group in rule.linear)
+        is_scaled = not is_addition and not self._from_totals.isdisjoint(set(node.operands) - self._estimates.keys())
         for value in (value for value in slots.values() if value in self._growing and not is_scaled):
             self._growing.update(dict.fromkeys(node.results, self._growing[value]))
 

@@ -14,6 +14,7 @@ from specc.errors import SpeccError
 from specc.ir.graph import Graph, Node, Value
 from specc.ir.huawei import is_integer_product
 from specc.ir.infer.kernels import can_load
+from specc.ir.infer.node import infer_node
 from specc.ir.schema import input_positions, is_unchanged, schema_of
 from specc.ir.write import write_attributes
 from specc.layout.size import UndecidableError, product
@@ -85,19 +86,24 @@ def convert(emit: Editor, node: Node, inputs: Sequence[str] | None = None, **cha
     return emit.ops(count, node.op, *operands[: new.max_input], **(parameters | changes))
 
 
-def check_moved(nodes: Sequence[Node], source: Node) -> None:
-    """Raises an `OpsetError` unless the nodes that were written for `source` are valid, and run wherever it ran.
+def check_moved(emit: Editor, source: Node) -> None:
+    """Infers the nodes that were written for `source`, and raises an `OpsetError` unless they can stand for it.
 
-    An opset may allow a type for which onnxruntime has a kernel or a function body only in another.
+    They must be valid, and run wherever it ran: onnxruntime may have a type's kernel or function body only in other
+    opsets than this one.
     """
-    for node in nodes:
-        schema = None if node.domain or is_integer_product(node) else schema_of(node.op, node.opset)
-        if schema is None or node.subgraphs:
-            continue
-        _check_types(node, schema, node.opset)
-        if not can_load(node) and can_load(source):
+    identity = schema_of("Identity", emit.opset)  # which gives a result that a rule only passes on
+    for value in (value for value in source.results if value.dtype and not emit.added):
+        _require(identity is not None and _type_text(value) in identity.inputs[0].types, emit.opset, value.type_name)
+    for node in emit.added:
+        is_standard = not (node.domain or node.subgraphs or is_integer_product(node))
+        schema = schema_of(node.op, emit.opset) if is_standard else None
+        if schema:
+            _check_types(node, schema, emit.opset)
+        infer_node(node)
+        if schema and not can_load(node) and can_load(source):
             types = " and ".join(dict.fromkeys(value.type_name for value in node.operands))
-            raise OpsetError(f"needs {node.op} of {types}, which onnxruntime cannot run in opset {node.opset}")
+            raise OpsetError(f"needs {node.op} of {types}, which onnxruntime cannot run in opset {emit.opset}")
 
 
 def _carried_over(node: Node, name: str, attribute: Any, old: defs.OpSchema, opset: int) -> Any:

@@ -111,9 +111,12 @@ def test_an_operator_of_another_opset_suggests_it(tmp_path):
     assert moved(tmp_path, source, opset=18) == ([], [False])
 
 
-def test_random_numbers_are_drawn_in_every_call(npus, tmp_path):
+def test_random_numbers_are_drawn_in_every_call_and_session(npus, tmp_path):
     source = model("g () => (float[8] y) { y = RandomNormal<shape=[8]>() }")
     with pytest.warns(specc.SpeccWarning, match="on the host, since it draws random numbers"):
         package = compiled(tmp_path, source).path
-    with specc.Session(package, backend="ascend") as session:
-        assert (session.run(None, {})[0] != session.run(None, {})[0]).any()
+    draws = []
+    for _ in range(2):
+        with specc.Session(package, backend="ascend") as session:
+            draws += [session.run(None, {})[0].tobytes() for _ in range(2)]
+    assert len(set(draws)) == 4

@@ -90,6 +90,14 @@ def test_what_a_lower_opset_cannot_run_stays_on_the_host(tmp_path, op, kind, ops
         assert not on_host(compiled(tmp_path, source).path)
 
 
+@pytest.mark.parametrize("op", ["Identity(x)", "Flatten(x)", "Transpose(x)"])
+def test_a_type_that_a_lower_opset_lacks_stays_on_the_host(tmp_path, op):
+    source = model(f"g (float[2,2] f) => (float[2,2] z) {{ x = Cast<to=16>(f) y = {op} z = Cast<to=1>(y) }}")
+    with pytest.warns(SpeccWarning, match="runs on the host.*bfloat16.*opset 11"):
+        package = compiled(tmp_path, source, opset=11).path
+    assert specc.verify(package, source).error == 0
+
+
 IMAGE = "g (float[1,2,14,6] x) => (float[?,?,?,?] y) {{ {} }}"
 
 

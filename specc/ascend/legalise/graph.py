@@ -158,8 +158,7 @@ def _check_emitted(emit: Editor, source: Node, target: Target) -> None:
     for node in emit.added:
         if node.domain != SPECC and emit.opset not in parsed_opsets(node.op):
             raise no_parser(node.op, node.domain, emit.opset)
-        infer_node(node)
-    check_moved(emit.added, source)
+    check_moved(emit, source)
     check_kernels(emit.added, source, target)
 
 

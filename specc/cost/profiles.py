@@ -50,9 +50,8 @@ def _ascend(name: str, cores: int, megahertz: int, ddr_rate: int, memory: int, l
 _PCIE, _FIRST_HCCS, _HCCS = Link(15e-6, 10e9), Link(10e-6, 25e9), Link(5e-6, 50e9)
 
 BUILT_IN = {
-    f"Ascend{part}": _ascend(f"Ascend{part}", *figures)
-    for parts, *figures in (
-        # chips, cores, MHz, ddr_rate, GiB, the link in a host
+    f"Ascend{part}": _ascend(f"Ascend{part}", cores, megahertz, ddr_rate, gibibytes, link)
+    for parts, cores, megahertz, ddr_rate, gibibytes, link in (
         ("310", 2, 680, 67, 8, _PCIE),
         ("310B1 310B2 310B3", 1, 1224, 17, 24, _PCIE),
         ("310B4", 1, 500, 8, 24, _PCIE),

@@ -13,6 +13,7 @@ from specc.generate.cache import AppendedCache
 from specc.generate.interface import Interface
 from specc.ir.constant import Array
 from specc.ir.source.model import Source
+from specc.layout.size import evaluate
 from specc.runtime.backend import Backend
 from specc.runtime.backends.ort import Settings, usable_cores
 from specc.runtime.loaded import LoadedProgram, load_intact
@@ -52,7 +53,7 @@ class Teacher:
         self._source, self._decoder, self._tokens, self._empty = source, decoder, tokens, {}
         for cache in decoder.caches:
             past, present = (self._graph.values[name].dims for name in (cache.past, cache.present))
-            heads, features = (past[dim] if isinstance(past[dim], int) else present[dim] for dim in (1, 3))
+            heads, features = (evaluate(past[dim] if isinstance(past[dim], int) else present[dim]) for dim in (1, 3))
             self._empty[cache.past] = np.zeros((len(tokens), heads, cache.window, features))
         inputs = [Tensor(name=value.name) for value in self._graph.inputs]
         self._manifest = Bundle(inputs=inputs, outputs=manifest.outputs, fixed=manifest.fixed)

@@ -79,14 +79,14 @@ def probe(only: Sequence[str] = ()) -> Report:
         raise OutsideError("the probe needs atc, ACL and an NPU", *missing)
     can_pair = all(it.found for it in parts) and device_count() > 1 and bool(family_of(soc_name()).reduced)
     prober, outcomes = _Prober(soc_name(), 1 + can_pair), []
-    trials = {name: partial(prober.prove, case) for name, case in CASES.items()}
-    chosen = trials | {
+    trials: dict[str, Callable[[Path], object]] = {name: partial(prober.prove, case) for name, case in CASES.items()}
+    trials |= {
         "overflow": prober.overflow,
         "memory": partial(prober.count_memory, "constants"),
         "workspace": partial(prober.count_memory, "inputs"),
         "timing": prober.time,
     }
-    chosen = {name: trial for name, trial in chosen.items() if name in only or not only}
+    chosen = {name: trial for name, trial in trials.items() if name in only or not only}
     with progress("Probing", len(chosen)) as advance:
         for name, trial in chosen.items():
             outcomes.append(Outcome(name, claims[name], *_verdict(trial)))
@@ -127,7 +127,7 @@ class _Prober:
     def overflow(self, folder: Path) -> None:
         text = "(float16[16] x, float16[16] d) => (float16[16] y) { y = Div(x, d) }"
         package, inputs, outputs = self._export(Case("", text), folder), folder / "x.npz", folder / "y.npz"
-        x, divisors = np.resize(np.float16([6e4, -6e4, 0, 1]), 16), np.resize(np.float16([0.5, 0.5, 0, 0.5]), 16)
+        x, divisors = np.array([[6e4, -6e4, 0, 1] * 4, [0.5, 0.5, 0, 0.5] * 4], np.float16)
         np.savez(inputs, x=x, d=divisors)
         _run(1, "specc", "run", str(package), "--backend", "ascend", "--inputs", str(inputs), "-o", str(outputs))
         expected = np.array([np.inf, -np.inf, np.nan, 2], np.float16)
@@ -152,7 +152,7 @@ class _Prober:
     def _export(self, case: Case, folder: Path) -> Path:
         if case.ranks > self._devices:
             raise _SkippedError("it needs two NPUs, HCCL and MPI")
-        if case.options.get("precision") == "origin" != family_of(self.soc).precision:
+        if case.options.get("precision") == "origin" and family_of(self.soc).precision != "origin":
             raise _SkippedError("this chip computes it only in float16")
         onnx.save(case.model(), folder / "model.onnx")
         (folder / "aipp.cfg").write_text(case.aipp)

@@ -10,7 +10,7 @@ from specc.ir.graph import Node, Value
 from specc.ir.schema import parse_type
 from specc.ir.write import model_of, write_node, write_type
 
-_LOADED: set[tuple[str | int, ...]] = set()
+_LOADED: set[tuple[object, ...]] = set()  # the operators, opsets and types that `can_load` has seen load
 
 
 def _loading(node: Node, fed: Mapping[Value, onnx.TypeProto]) -> tuple[bytes, Any]:

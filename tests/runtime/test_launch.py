@@ -96,7 +96,7 @@ def test_a_launcher_that_fails_is_quoted(monkeypatch, capfd):
 
 
 def test_the_launcher_of_another_library_is_named():
-    """To the library, such a launcher's ranks look like jobs of one."""
-    environment = os.environ | {"PMI_RANK": "0", "PMI_SIZE": "2"}
+    """The variables are those of both launchers, so that some are foreign to either library."""
+    environment = os.environ | {"PMI_RANK": "0", "PMI_SIZE": "2", "OMPI_COMM_WORLD_SIZE": "2"}
     ended = subprocess.run([*SPECC, "calibrate", "-o", "profile.yaml"], env=environment, capture_output=True)
     assert (ended.returncode, b"the mpiexec of another MPI" in ended.stderr) == (3, True)

@@ -25,20 +25,27 @@ _NAP_SHARE = 0.02  # of the time waited so far
 _LONGEST_NAP_SECONDS = 0.01
 _LAST_WORDS_SECONDS = 0.1  # for mpiexec to pass on a message before the abort ends it
 _GRACE_SECONDS = 5.0  # for the others to follow a rank that has left in the middle of a call
-_SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE")
 _OTHER_LIBRARY = "to use an MPI that is installed elsewhere, set MPI4PY_LIBMPI to the path of its libmpi.so"
 
 
 @cache
 def library() -> Any:
-    """Returns `mpi4py.MPI`. Importing it joins the job."""
+    """Joins the job, and returns `mpi4py.MPI`."""
     try:
+        import mpi4py
+
+        mpi4py.rc(initialize=False, finalize=True)  # unless the program has loaded MPI itself
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
         raise OutsideError("MPI cannot be loaded", str(error).splitlines()[0], INSTALL, _OTHER_LIBRARY) from None
-    if MPI.COMM_WORLD.size == 1 and any(os.environ.get(name, "1") != "1" for name in _SIZE_VARIABLES):
-        message = f"mpi4py has loaded {MPI.get_vendor()[0]}, but the mpiexec of another MPI started this process"
-        raise OutsideError(message, _OTHER_LIBRARY)
+    vendor = MPI.get_vendor()[0]
+    mismatch = f"mpi4py has loaded {vendor}, but the mpiexec of another MPI started this process"
+    if vendor == "MPICH" and "OMPI_COMM_WORLD_SIZE" in os.environ:  # MPICH would abort as it starts
+        raise OutsideError(mismatch, _OTHER_LIBRARY)
+    if not MPI.Is_initialized():
+        MPI.Init_thread()
+    if MPI.COMM_WORLD.size == 1 and os.environ.get("PMI_SIZE", "1") != "1":  # each process would be a job of its own
+        raise OutsideError(mismatch, _OTHER_LIBRARY)
     return MPI
 
 

@@ -67,7 +67,8 @@ def source_outputs(model, feeds):
 class _Builder:
     """Each step adds an operator. onnxruntime tells the shape of its result, so that specc has no say in it."""
 
-    def __init__(self, draw, opset, dtype):
+    def __init__(self, draw, opset, dtype, elements=values):
+        self.elements = elements
         self.draw, self.dtype, self.emit, self.shapes, self.inputs = draw, dtype, Builder({"": opset}), {}, {}
 
     def model(self, outputs):
@@ -91,7 +92,7 @@ class _Builder:
         return result
 
     def leaf(self, shape):
-        name, array = self.emit.fresh("leaf"), np.asarray(values(shape, self.dtype, seed=len(self.shapes)))
+        name, array = self.emit.fresh("leaf"), np.asarray(self.elements(shape, self.dtype, seed=len(self.shapes)))
         if self.inputs and self.draw(st.booleans()):
             self.emit.proto.initializer.append(numpy_helper.from_array(array, name))
         else:
@@ -131,6 +132,33 @@ class _Builder:
             target.append(self.pick(*(n for n in range(1, 25) if rest % n == 0)))
             rest //= target[-1]
         return self.emit.op("Reshape", x, shape=self.pick([*target, -1], [*target[:kept], -1, *target[kept:]]))
+
+    def reshape_by_length(self, x, shape, axis):
+        """The target has a length of the operand, which is symbolic if that is, and may be 0."""
+        target = self.draw(st.permutations([self.emit.length_of(x, axis), self.emit.sizes([-1])]))
+        return self.emit.op("Reshape", x, self.emit.op("Concat", *target, axis=0))
+
+    def scale(self, x, shape, axis):
+        return self.emit.op(self.pick("Mul", "Div"), x, self.leaf(self.pick(shape, shape[axis:], ())))
+
+    def total(self, x, shape, axis):
+        op = self.pick("ReduceSum", "ReduceSum", "ReduceL1", "ReduceSumSquare", "ReduceMean")
+        return self.emit.op(op, x, axes=self.pick([axis], range(len(shape))), keepdims=1)
+
+    def einsum(self, x, shape, axis):
+        letters = "abcdefgh"[: len(shape)]
+        if self.draw(st.booleans()):
+            return self.emit.op("Einsum", x, equation=f"{letters}->{letters.replace(letters[axis], '')}")
+        equation = f"{letters},{letters[axis]}z->{letters.replace(letters[axis], 'z')}"
+        return self.emit.op("Einsum", x, self.like((shape[axis], self.draw(LENGTHS))), equation=equation)
+
+    def choose(self, x, shape, axis):
+        op = self.pick("ArgMax", "ArgMin", "TopK")
+        if op == "TopK":
+            _, places = self.emit.ops(2, op, x, K=[self.pick(1, 2)], axis=axis, largest=self.pick(0, 1))
+        else:
+            places = self.emit.op(op, x, axis=axis, select_last_index=self.pick(None, 1))
+        return self.emit.op("Cast", places, to=onnx_type(np.dtype(self.dtype)))
 
     def flatten(self, x, _, axis):
         return self.emit.op("Flatten", x, axis=axis)
@@ -233,6 +261,29 @@ def _replaced(shape, axis, length):
 
 _STEPS = """unary binary binary matmul matmul transpose reshape reshape flatten reduce reduce softmax cumsum triangle
 concat slice slice pad gather expand measure window window window resize resize"""
+_ARITHMETIC = """binary scale scale matmul matmul einsum total total total reduce choose choose cumsum transpose
+reshape_by_length concat slice gather pad"""
+
+
+def among(common, rare=()):
+    """Elements from short lists, whose sums are exact and so do not depend on their order. A tenth are `rare`."""
+
+    def elements(shape, dtype, seed):
+        random = np.random.default_rng([seed, *shape])
+        usual, unusual = (random.choice(np.array(pool, dtype), shape) for pool in (common, rare or common))
+        return np.where(random.random(shape) < 0.1, unusual, usual)
+
+    return elements
+
+
+_EXTREMES = [
+    (np.float32, among([-2, -1, 1, 4], [np.inf, -np.inf, 0, 0])),
+    (np.float32, among([-2, -1, 1, 4], [np.nan, np.inf, -np.inf])),
+    (np.float16, among([-1, 1, 0.5, -0.5], [2**15, -(2**15)])),
+    (np.float16, among([-128, 128])),
+    (np.int32, among([-2, 1, 3, 2 * 10**9, -2 * 10**9])),
+    (np.int64, among([-2, 1, 3], [2**53 + 1, 9 * 10**18, -9 * 10**18])),
+]
 
 
 class Drawn(NamedTuple):
@@ -247,15 +298,20 @@ class Drawn(NamedTuple):
 
 
 @st.composite
-def annotated_graphs(draw, meshes=MESHES, branches=True):
-    """A model, its inputs, and a spec that pins some of its tensors."""
-    dtype = draw(st.sampled_from([np.float32] * 4 + [np.float16]))
-    builder = _Builder(draw, draw(st.sampled_from([11, 13, 18, 21, 22])), dtype)
+def annotated_graphs(draw, meshes=MESHES, branches=True, extreme=False):
+    """A model, its inputs, and a spec that pins some of its tensors.
+
+    An `extreme` one does arithmetic on infinities, zeros, NaN or large numbers, and is more often empty.
+    """
+    ordinary = [(np.float32, values)] * 4 + [(np.float16, values)]
+    dtype, elements = draw(st.sampled_from(_EXTREMES if extreme else ordinary))
+    builder = _Builder(draw, draw(st.sampled_from([11, 13, 18, 21, 22])), dtype, elements)
     shape = draw(st.lists(LENGTHS, min_size=(rank := draw(st.sampled_from([1, 2, 2, 3, 3, 4]))), max_size=rank))
-    if draw(st.integers(0, 15)) == 15:
+    if draw(st.integers(0, 15)) >= (14 if extreme else 15):
         shape[draw(st.integers(0, rank - 1))] = 0
     made = [builder.leaf(shape)]
-    for step in draw(st.lists(st.sampled_from(_STEPS.split() + ["branch"] * branches), min_size=1, max_size=6)):
+    steps = (_ARITHMETIC if extreme else _STEPS).split() + ["branch"] * branches
+    for step in draw(st.lists(st.sampled_from(steps), min_size=1, max_size=6)):
         made += filter(None, [builder.add(step, draw(st.sampled_from([made[-1], made[-1], *made])))])
     assume(len(made) > 1)
 
@@ -307,6 +363,23 @@ def is_defined(model, feeds):
 
     is_finite = bool(found) and all(np.isfinite(found[name]).all() for name in images)
     return is_finite and all(fits(node, name) for node in joins for name in node.input)
+
+
+def is_determined(model, feeds):
+    """Tells whether onnxruntime's result is more than an accident of its kernels.
+
+    Its ReduceMax and ReduceMin can lose a number beside a NaN. It computes a chain of float16 nodes in float32, and so
+    gets past a tensor that overflows.
+    """
+    probe = copy.deepcopy(model)
+    del probe.graph.output[:]
+    probe.graph.output.extend(helper.make_empty_tensor_value_info(node.output[-1]) for node in model.graph.node)
+    if (results := source_outputs(probe, feeds)) is None:
+        return False
+    found = feeds | dict(zip((info.name for info in probe.graph.output), results, strict=True))
+    searched = (found[node.input[0]] for node in model.graph.node if node.op_type in ("ReduceMax", "ReduceMin"))
+    overflows = any(not np.isfinite(result).all() for result in results if result.dtype == np.float16)
+    return not overflows and not any(np.isnan(operand).any() for operand in searched) and is_defined(model, feeds)
 
 
 def feeds_at(drawn, lengths):

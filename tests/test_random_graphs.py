@@ -18,6 +18,7 @@ from tests.random_graphs import (
     annotated_graphs,
     feeds_at,
     is_defined,
+    is_determined,
     source_outputs,
     with_stages,
     with_symbols,
@@ -27,6 +28,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::specc.SpeccWarning")
 
 # What only running tells cannot be annotated as the drawn layouts do, and some chips lack a collective.
 UNKNOWN_LENGTH = "cannot be cut evenly|two symbolic factors|x the rest"
+WHOLE_BATCH = "cannot run in microbatches|too few for|cannot pad it"
 NO_COLLECTIVE = "but the target has"
 
 
@@ -75,6 +77,29 @@ def test_any_layouts(drawn):
         assert specc.verify(bundle, drawn.model, drawn.feeds).outputs
 
 
+@examples(80)
+@given(annotated_graphs(extreme=True))
+def test_extreme_values(drawn):
+    if not is_determined(drawn.model, drawn.feeds):
+        reject()
+    with compiled(drawn) as bundle:
+        results = specc.Session(bundle, optimize=False, threads=1).run(None, drawn.feeds)
+    for got, want in zip(results, source_outputs(drawn.model, drawn.feeds), strict=True):
+        assert not gap(got, want, default_tolerance(drawn.model)).cause
+
+
+@examples(25)
+@given(with_symbols(annotated_graphs(MESHES[:1], extreme=True)), st.integers(1, 2), st.data())
+def test_empty_tensors_in_a_batch(drawn, microbatches, data):
+    lengths = {name: data.draw(st.sampled_from([length, 0])) for name, length in symbols_of(drawn).items()}
+    feeds = feeds_at(drawn, lengths)
+    if not is_determined(drawn.model, feeds):
+        reject()
+    with compiled(drawn, spec=None, dp=2) as bundle, may_refuse(f"{WHOLE_BATCH}|a Reshape of the model reads"):
+        results = specc.Session(bundle, optimize=False, threads=1).run(None, feeds, microbatches=microbatches)
+    assert [got.shape for got in results] == [want.shape for want in source_outputs(drawn.model, feeds)]
+
+
 @examples(70)
 @given(with_stages(annotated_graphs()))
 def test_any_stages(drawn):
@@ -106,7 +131,7 @@ def test_any_batch_padded_or_in_microbatches(drawn, dp, microbatches, rows):
     if not is_defined(drawn.model, feeds):
         reject()
     with compiled(drawn, spec=None, dp=dp) as bundle:
-        with may_refuse("cannot run in microbatches|too few for|cannot pad it"):
+        with may_refuse(WHOLE_BATCH):
             specc.Session(bundle, threads=1).run(None, feeds, microbatches=microbatches)
         assert_whole_outputs(bundle, drawn, feeds, microbatches)
 

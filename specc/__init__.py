@@ -4,7 +4,7 @@ import importlib
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from specc.errors import OutsideError, SpeccError, SpeccWarning, UsageError
+from specc.errors import OutsideError, SpeccError, SpeccWarning, UnprovedError, UsageError
 
 if TYPE_CHECKING:
     from specc.api.compile import check, compile
@@ -66,6 +66,7 @@ __all__ = [
     "SpeccError",
     "SpeccWarning",
     "Trainer",
+    "UnprovedError",
     "UsageError",
     "check",
     "compile",

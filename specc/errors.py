@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
+from typing import Any
 
 INTERRUPTED = 130  # the exit status after Ctrl-C
 
@@ -44,6 +45,13 @@ class OutsideError(SpeccError):
     """Something outside specc is missing or failed."""
 
     exit_status = 3
+
+
+class UnprovedError(SpeccError):
+    """Verification found no fault, but could not prove some output. `verification` has what it measured."""
+
+    exit_status = 4
+    verification: Any
 
 
 class InternalError(SpeccError):

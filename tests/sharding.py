@@ -53,6 +53,14 @@ def feeds_for(source, lengths=None, **given):
     return feeds
 
 
+def assert_equal(bundle, source, feeds, **options):
+    """Fails unless every output is within the tolerance on `feeds`. Those may be empty, or give constant outputs."""
+    try:
+        specc.verify(bundle, source, feeds, **options)
+    except specc.UnprovedError as error:
+        assert error.verification.error <= error.verification.tolerance, error
+
+
 def shard(source, feeds=None, **options):
     """Fails unless every rank's graph is valid and every replica of every output equals the source's."""
     with tempfile.TemporaryDirectory() as folder:
@@ -61,7 +69,7 @@ def shard(source, feeds=None, **options):
         for path in paths:
             onnx.checker.check_model(path)
         for each in feeds if isinstance(feeds, list) else [feeds_for(source) if feeds is None else feeds]:
-            specc.verify(bundle, source, each)
+            assert_equal(bundle, source, each)
         ranks = [onnx.load(path, load_external_data=False) for path in paths]
     counts = [Counter(node.op_type for node in rank.graph.node if node.domain == "ai.specc") for rank in ranks]
     share = max(map(_stored_elements, ranks)) / max(_stored_elements(open_model(source).proto), 1)

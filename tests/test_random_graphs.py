@@ -56,13 +56,22 @@ def compiled(drawn, reasons=UNKNOWN_LENGTH, **options):
         yield bundle
 
 
+def compared(bundle, drawn, feeds, **options):
+    """Fails on a difference. A random graph may well give constants, or only rounding, and so stay unproved."""
+    try:
+        return specc.verify(bundle, drawn.model, feeds, **options)
+    except specc.UnprovedError as error:
+        event("unproved")
+        return error.verification
+
+
 def assert_whole_outputs(bundle, drawn, feeds, microbatches=1):
     """What `run` joins, padding removed, is what `verify` found on the ranks."""
-    proof = specc.verify(bundle, drawn.model, feeds, microbatches=microbatches)
+    proof = compared(bundle, drawn, feeds, microbatches=microbatches)
     results = specc.Session(bundle, optimize=False, threads=1).run(None, feeds, microbatches=microbatches)
     for got, want in zip(results, source_outputs(drawn.model, feeds), strict=True):
         assert got.shape == want.shape
-        assert proof.unproved or not gap(got, want, default_tolerance(drawn.model)).cause
+        assert proof.error > proof.tolerance or not gap(got, want, default_tolerance(drawn.model)).cause
 
 
 def symbols_of(drawn):
@@ -74,7 +83,7 @@ def symbols_of(drawn):
 @given(annotated_graphs())
 def test_any_layouts(drawn):
     with compiled(drawn) as bundle:
-        assert specc.verify(bundle, drawn.model, drawn.feeds).outputs
+        assert compared(bundle, drawn, drawn.feeds).outputs
 
 
 @examples(80)
@@ -104,7 +113,7 @@ def test_empty_tensors_in_a_batch(drawn, microbatches, data):
 @given(with_stages(annotated_graphs()))
 def test_any_stages(drawn):
     with compiled(drawn) as bundle:
-        assert specc.verify(bundle, drawn.model, drawn.feeds).outputs
+        assert compared(bundle, drawn, drawn.feeds).outputs
 
 
 @examples(130)
@@ -141,7 +150,7 @@ def test_any_batch_padded_or_in_microbatches(drawn, dp, microbatches, rows):
 def test_chips_with_few_collectives(drawn, data):
     soc = data.draw(st.sampled_from(["Ascend310P3", "Ascend910A"]))
     with compiled(drawn, f"{UNKNOWN_LENGTH}|{NO_COLLECTIVE}", soc=soc) as bundle:
-        assert specc.verify(bundle, drawn.model, drawn.feeds).outputs
+        assert compared(bundle, drawn, drawn.feeds).outputs
 
 
 @examples(60)
@@ -152,4 +161,4 @@ def test_ascend_packages(drawn):
         with may_refuse("ATC"):
             specc.export(bundle, package, soc="Ascend910B3", build=False)
         assert [text for path in package.glob("segments/*.onnx") for text in violations(path)] == []
-        assert specc.verify(package, drawn.model, drawn.feeds).outputs
+        assert compared(package, drawn, drawn.feeds).outputs

@@ -1,10 +1,11 @@
 """Choosing how to open a folder, and what to run it on."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from specc.ascend.device.backend import open_ascend
-from specc.ascend.package.emulate import Float16Runner
+from specc.ascend.package.emulate import ChipRunner
 from specc.ascend.package.read import is_package, open_package
 from specc.errors import UsageError
 from specc.files import PathLike
@@ -27,10 +28,12 @@ def open_backend(
     threads: int | None = None,
     optimize: bool = True,
     emulate_float16: bool = False,
+    as_chip: bool = False,
 ) -> Backend[Any]:
+    """Opens a backend. With `as_chip`, a CPU runs a package in its chip's precision, and not in the segments' types."""
     if threads is not None and threads < 1:
         raise UsageError(f"the number of threads must be 1 or more, not {threads}")
-    runner = Float16Runner if emulate_float16 else OrtRunner
+    runner = partial(ChipRunner, in_float16=emulate_float16) if emulate_float16 or as_chip else OrtRunner
     if name == "local":
         settings = Settings(threads or len(usable_cores()), optimize, provider_named(provider))
         return Backend(LocalJob(), runner(settings), LocalCommunicator(), is_reentrant=True)

@@ -3,34 +3,35 @@
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from specc.api.backends import open_backend, open_programs
 from specc.api.run import Inputs, check_input_choice, given_inputs, read_inputs
-from specc.ascend.package.emulate import FLOAT16_TOLERANCE, Float16Runner
+from specc.ascend.package.emulate import ChipRunner, narrows, unemulated
 from specc.ascend.package.read import is_package
 from specc.ascend.package.source import as_packaged
 from specc.bundle.ports import tensor_named
-from specc.errors import Faults, SpeccError, UsageError, warn, warning_once
+from specc.errors import Faults, SpeccError, UnprovedError, UsageError, warning_once
 from specc.files import PathLike
 from specc.generate.interface import Interface
 from specc.generate.proof import Teacher, compare_steps, given_tokens, made_tokens
 from specc.ir.source.model import ModelLike, Source, open_model
 from specc.report.text import counted
 from specc.runtime.backend import Backend
-from specc.runtime.backends.ort import Settings, usable_cores
+from specc.runtime.backends.ort import OrtRunner, Settings, usable_cores
 from specc.runtime.feeds import lengths_of, named_lengths
 from specc.runtime.rows import row_unit
 from specc.runtime.schedule import Program
 from specc.verification.compare import DifferenceError, Trial, compare
-from specc.verification.equal import default_tolerance
-from specc.verification.evidence import Coverage, compiled_graph, telling_runs
+from specc.verification.edits import Edit
+from specc.verification.equal import HALF_TOLERANCE, default_tolerance
+from specc.verification.evidence import Coverage, compiled_graph, forced_runs, telling_runs
 from specc.verification.reference import Reference, Run, check_fingerprint
-from specc.verification.samples import Sampler, lengths_text
+from specc.verification.samples import Feeds, Sampler, lengths_text
 
 
 @dataclass(frozen=True)
@@ -47,17 +48,27 @@ class Verification:
     unproved: list[str] = field(default_factory=list)  # what the samples did not test
 
     def as_dict(self) -> dict[str, Any]:
-        return {"equal": True, **asdict(self)}
+        return {"equal": None if self.unproved else True, **asdict(self)}
 
     def __str__(self) -> str:
         at = f" at {lengths_text(self.dims)}" if self.dims else ""
         inner = f" and {counted(self.inner_tensors, 'inner tensor')}" if self.inner_tensors else ""
         more = f" and on {counted(self.samples - 1, 'more sample')}" if self.samples > 1 else ""
-        doubt = ", but not all is proved" if self.unproved else ""
         return (
-            f"verified {counted(len(self.outputs), 'output')}{inner} on {counted(self.ranks, 'rank')}{at}{more}: "
-            f"largest error {self.error:.2g}, tolerance {self.tolerance:g}{doubt}"
+            f"{'compared' if self.unproved else 'verified'} {counted(len(self.outputs), 'output')}{inner} "
+            f"on {counted(self.ranks, 'rank')}{at}{more}: "
+            f"largest error {self.error:.2g}, tolerance {self.tolerance:g}"
         )
+
+
+class _Tolerance(NamedTuple):
+    given: float | None  # by the user
+    is_narrowed: bool  # the chip computes in 16 bits what the model may have in 32
+
+    def of(self, source: Source) -> float:
+        if self.given is not None:
+            return self.given
+        return HALF_TOLERANCE if self.is_narrowed else default_tolerance(source.proto)
 
 
 @warning_once()
@@ -73,44 +84,66 @@ def verify(
     backend: str = "local",
     emulate_float16: bool = False,
 ) -> Verification:
-    """Runs a bundle and its source model, and raises `SpeccError` if any rank's output differs.
+    """Runs a bundle and its source model, and returns only if every output on every rank is within the tolerance.
 
-    Whatever the inputs leave untested is a `SpeccWarning`, and is listed in `unproved`.
+    A difference raises `SpeccError`, and what could not be proved `UnprovedError`. A package is run in the precision
+    that its chip computes in.
 
     Args:
         inputs: Arrays by name, or an `.npz` file. By default they are made from the model's data flow.
-        tolerance: For floats, as a share of the largest reference value. By default 1e-4, or 1e-2 for 16-bit models.
+        tolerance: For floats, as a share of the largest reference value. By default 1e-4, or 1e-2 for 16 bits.
         dim: Lengths for the symbolic dimensions of the inputs that are made.
         input_shape: Whole shapes for those inputs.
         microbatches: The parts that the bundle runs the batch in.
-        emulate_float16: Rounds and overflows a package's tensors as a chip would. The default tolerance is then 1e-2.
+        emulate_float16: Runs even a package of the precision `origin` as a chip would that computes in float16.
     """
     if emulate_float16 and (backend == "ascend" or not is_package(bundle)):
         raise UsageError("float16 is emulated for an Ascend package that runs on onnxruntime")
-    tolerance = FLOAT16_TOLERANCE if emulate_float16 and tolerance is None else tolerance
-    with open_backend(backend, optimize=False, emulate_float16=emulate_float16) as opened, _naming_overflow(opened):
+    if tolerance is not None and not 0 <= tolerance < math.inf:
+        raise UsageError(f"the tolerance must be a number from 0 up, not {tolerance}")
+    opened = open_backend(backend, optimize=False, emulate_float16=emulate_float16, as_chip=is_package(bundle))
+    with opened, _naming_overflow(opened):
         with opened.job.raise_on_all():
             programs = open_programs(bundle)
             lengths = named_lengths(programs[0].manifest, dim or {}, input_shape if len(programs) == 1 else None)
         if input_shape and len(programs) > 1:  # a package's variants have their shapes
             programs = _variants_taking(programs, input_shape)
         check_input_choice(inputs, {**(dim or {}), **(input_shape or {})})
-        if programs[0].manifest.decoder.span:
-            if dim or input_shape or microbatches != 1:
-                raise UsageError("a package that --max-length made has its lengths", "--inputs can give it tokens")
-            return _verify_steps(programs, opened, model, inputs, tolerance)
-        return verify_programs(programs, opened, model, inputs, tolerance, lengths, microbatches)
+        allowed = _Tolerance(tolerance, emulate_float16 or narrows(programs[0]))
+        if not programs[0].manifest.decoder.span:
+            found = _verify_programs(programs, opened, model, inputs, allowed, lengths, microbatches)
+        elif dim or input_shape or microbatches != 1:
+            raise UsageError("a package that --max-length made has its lengths", "--inputs can give it tokens")
+        else:
+            found = _verify_steps(programs, opened, model, inputs, allowed)
+    return _proved(found, [] if backend == "ascend" else unemulated(programs[0]))
+
+
+def _proved(found: Verification, unemulated: Sequence[str]) -> Verification:
+    """Returns the verification, unless it or the emulation left something unproved."""
+    if not (unproved := [*found.unproved, *unemulated]):
+        return found
+    remedies = ["inputs that the model is meant for may prove it: give them with --inputs"] if found.unproved else []
+    remedies += ["--backend ascend compares the package on the chip itself"] if unemulated else []
+    found = replace(found, unproved=unproved)
+    error = UnprovedError(
+        f"no fault was found, but not all is proved: {unproved[0]}", *unproved[1:], str(found), *remedies
+    )
+    error.verification = found
+    raise error
 
 
 @contextmanager
 def _naming_overflow(backend: Backend[Any]) -> Iterator[None]:
-    """A difference is told with the node at which emulated float16 first went wrong."""
+    """Adds to a difference the node at which the emulated float16 first went wrong."""
     try:
         yield
     except DifferenceError as error:
-        if not isinstance(backend.runner, Float16Runner):
+        runner = backend.runner
+        if not isinstance(runner, ChipRunner) or not any(backend.job.gather(runner.has_rounded)):
             raise
-        found = next(filter(None, backend.job.gather(backend.runner.overflow)), ["nothing overflows float16"])
+        rounding = ["the package was run in the chip's precision, in which nothing overflows"]
+        found = next(filter(None, backend.job.gather(runner.overflow)), rounding)
         raise DifferenceError([*error.faults, SpeccError(*found)], error.first) from None
 
 
@@ -119,10 +152,9 @@ def _verify_steps(
     backend: Backend[Any],
     model: ModelLike | Source,
     inputs: Inputs | None,
-    tolerance: float | None,
+    tolerance: _Tolerance,
 ) -> Verification:
-    """Each batch size has its turn. Rows that are given are repeated to fill it."""
-    _check_tolerance(tolerance)
+    """Verifies a decoder's package at each batch size in turn. Rows that are given are repeated to fill the batch."""
     job, interface, errors, unproved = backend.job, Interface(programs), [], []
     name = interface.decoder.tokens
     for batch in sorted({tensor_named(program.manifest.inputs, name).shape[0].size for program in programs}):
@@ -133,26 +165,15 @@ def _verify_steps(
                 given = None if inputs is None else read_inputs(interface.manifest, inputs)
                 tokens = made_tokens(interface, batch) if given is None else given_tokens(interface, given)
                 tokens = tokens[np.arange(batch) % len(tokens)]
-                teacher = Teacher(as_packaged(source, programs[0]), interface, tokens)
-                facts = [tokens, default_tolerance(source.proto) if tolerance is None else tolerance]
+                teacher = Teacher(Edit().source(source), interface, tokens)
+                facts = [tokens, tolerance.of(source)]
         with job.abort_on_error():
             tokens, used = job.broadcast(facts, 0)
-        error, doubts = compare_steps(interface, backend, teacher, tokens, used)
+        error, doubts = compare_steps(interface, backend, teacher, tokens, used, tolerance.given is not None)
         errors.append(error)
         unproved += doubts
-    _warn_unproved(unproved if job.rank == 0 else ())
     outputs, ranks = {interface.decoder.logits: max(errors)}, len(interface.manifest.ranks)
     return Verification(max(errors), used, outputs, {"tokens": tokens.shape[1]}, ranks, len(errors), unproved=unproved)
-
-
-def _warn_unproved(texts: Sequence[str]) -> None:
-    for text in texts:
-        warn(f"not proved: {text}; give inputs that the model is meant for with --inputs")
-
-
-def _check_tolerance(tolerance: float | None) -> None:
-    if tolerance is not None and not 0 <= tolerance < math.inf:
-        raise UsageError(f"the tolerance must be a number from 0 up, not {tolerance}")
 
 
 def _variants_taking(programs: Sequence[Program], shapes: Mapping[str, Sequence[int]]) -> list[Program]:
@@ -166,24 +187,25 @@ def _variants_taking(programs: Sequence[Program], shapes: Mapping[str, Sequence[
     return taking
 
 
-def verify_programs(
+def _verify_programs(
     programs: Sequence[Program],
     backend: Backend[Any],
     model: ModelLike | Source,
     inputs: Inputs | None,
-    tolerance: float | None,
+    tolerance: _Tolerance,
     dim: Mapping[str, int],
-    microbatches: int = 1,
+    microbatches: int,
 ) -> Verification:
     """Without `inputs`, every program has its turn. Only process 0 opens the model and the inputs."""
-    _check_tolerance(tolerance)
     job, ranks = backend.job, len(programs[0].manifest.ranks)
     trials: list[tuple[int, Trial]] = []
     unproved: list[str] = []
     with job.raise_on_all():
         has_all_ranks = len(job.ranks(ranks)) == ranks
         if job.rank == 0:
-            chooser = _Trials(open_model(model), programs, tolerance, has_all_ranks)
+            chooser = _Trials(
+                open_model(model), programs, tolerance, has_all_ranks, isinstance(backend.runner, OrtRunner)
+            )
             trials = list(chooser.made(dim, microbatches) if inputs is None else chooser.given(inputs))
             unproved = chooser.unproved
     facts = [[index, it.tolerance, lengths_of(programs[index].manifest, it.run.feeds)] for index, it in trials]
@@ -201,7 +223,6 @@ def verify_programs(
         damage |= {(message, place): SpeccError(message, place=place) for message, place in outcome.damage}
     if damage:  # only now, so that any difference that it makes is told with it
         raise DifferenceError(list(damage.values()), None)
-    _warn_unproved(unproved if job.rank == 0 else ())
     _, used, dims = facts[0]
     return Verification(max(outputs.values(), default=0.0), used, outputs, dims, ranks, len(facts), inner, unproved)
 
@@ -210,12 +231,13 @@ class _Trials:
     """Runs the source model. Each of its sessions is gone again before the ranks load their weights."""
 
     def __init__(
-        self, source: Source, programs: Sequence[Program], tolerance: float | None, has_all_ranks: bool
+        self, source: Source, programs: Sequence[Program], tolerance: _Tolerance, has_all_ranks: bool, can_force: bool
     ) -> None:
         check_fingerprint(source, programs[0].manifest)
-        self.source, self.programs, self.has_all_ranks = source, programs, has_all_ranks
+        self.source, self.programs = Edit().source(source), programs
+        self.has_all_ranks, self.can_force = has_all_ranks, can_force
         self.settings = Settings(len(usable_cores()), optimize=False)
-        self.tolerance = default_tolerance(source.proto) if tolerance is None else tolerance
+        self.tolerance, self.is_strict = tolerance.of(source), tolerance.given is not None
         self.unproved: list[str] = []
 
     def made(self, dim: Mapping[str, int], microbatches: int) -> Iterator[tuple[int, Trial]]:
@@ -227,7 +249,7 @@ class _Trials:
             )
             sampler, coverage = Sampler(graph, manifest, rows | dict(dim)), Coverage(graph, manifest, reference)
             runs = telling_runs(sampler, manifest, reference, coverage, self.tolerance)
-            yield from ((index, trial) for trial in self._trials(source, runs, coverage, is_made=True))
+            yield from self._trials(index, source, runs, coverage)
 
     def given(self, inputs: Inputs) -> Iterator[tuple[int, Trial]]:
         index, feeds = given_inputs(self.programs, inputs)
@@ -238,12 +260,23 @@ class _Trials:
         except SpeccError as error:
             error.place = self.source.place
             raise
-        coverage = Coverage(compiled_graph(source, manifest), manifest, reference)
+        graph, made = compiled_graph(source, manifest), list[Run]()
+        coverage = Coverage(graph, manifest, reference)
         coverage.seen |= coverage.shown_by(run)
-        yield from ((index, trial) for trial in self._trials(source, [run], coverage, is_made=False))
+        if coverage.has_rows and coverage.constant_outputs:
+            with suppress(SpeccError):  # the source may run on nothing that is made for it
+                sampler = Sampler(graph, manifest, lengths_of(manifest, feeds))
+                made = telling_runs(sampler, manifest, reference, coverage, self.tolerance)
+        yield from self._trials(index, source, [run, *made], coverage, given=feeds)
 
-    def _trials(self, source: Source, runs: Sequence[Run], coverage: Coverage, is_made: bool) -> list[Trial]:
+    def _trials(
+        self, index: int, source: Source, runs: Sequence[Run], coverage: Coverage, given: Feeds | None = None
+    ) -> Iterator[tuple[int, Trial]]:
+        cases = [(source, Edit(), run) for run in runs]
+        if self.can_force:  # an OM model cannot be edited
+            cases += forced_runs(source, self.programs[index].manifest, self.settings, coverage, runs)
         self.unproved += coverage.unproved()
-        is_weak = bool(coverage.constant_outputs)
-        looks_inside = is_weak or (is_made and self.has_all_ranks)
-        return [Trial(source, self.settings, self.tolerance, run, looks_inside, is_weak, is_made) for run in runs]
+        for edited, edit, run in cases:
+            is_made = run.feeds is not given
+            looks_inside = bool(coverage.constant_outputs) or (is_made and self.has_all_ranks)
+            yield index, Trial(edited, edit, self.settings, self.tolerance, self.is_strict, run, looks_inside, is_made)

@@ -6,6 +6,7 @@ from dataclasses import asdict
 
 from specc.cli.options import add_json, length_options, print_result
 from specc.cli.ranks import add_backend, add_emulation, add_inputs, add_microbatches, on_ranks
+from specc.errors import UnprovedError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,6 +33,10 @@ def run(args: argparse.Namespace) -> None:
             if args.json and reports:
                 first = error.first and asdict(error.first)
                 print(json.dumps({"equal": False, "errors": list(map(str, error.faults)), "first": first}, indent=2))
+            raise
+        except UnprovedError as error:
+            if args.json and reports:
+                print(json.dumps(error.verification.as_dict(), indent=2))
             raise
         if reports:
             print_result(args, result.as_dict, result.__str__)

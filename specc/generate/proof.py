@@ -18,11 +18,12 @@ from specc.runtime.backend import Backend
 from specc.runtime.backends.ort import Settings, usable_cores
 from specc.runtime.loaded import LoadedProgram, load_intact
 from specc.schemas.bundle_pb2 import Bundle, Tensor
-from specc.verification.compare import FLIPPED, ROUNDINGS, DifferenceError
+from specc.verification.compare import ROUNDINGS, DifferenceError
 from specc.verification.equal import Gap, gap, nudged, scale_of
 from specc.verification.evidence import compiled_graph
 from specc.verification.reference import Reference
 
+_FLIPPED = 0.1  # how far logits may move where dynamic quantisation rounds some activations the other way
 _MOST_TOKENS = 256
 _STEPS = 20  # of one token each, after the prompt
 
@@ -75,11 +76,17 @@ class Teacher:
 
 
 def compare_steps(
-    interface: Interface, backend: Backend[Any], teacher: Teacher | None, tokens: Array, tolerance: float
+    interface: Interface,
+    backend: Backend[Any],
+    teacher: Teacher | None,
+    tokens: Array,
+    tolerance: float,
+    is_strict: bool,
 ) -> tuple[float, list[str]]:
     """Gives the largest error, and what is not proved. Only process 0 has a teacher.
 
-    The package reads most of the text as a prompt, and the rest a token at a time.
+    The package reads most of the text as a prompt, and the rest a token at a time. `is_strict` makes any
+    error beyond the tolerance a difference.
     """
     job, variants, length = backend.job, interface.variants_for(len(tokens)), tokens.shape[1]
     programs = [load_intact(program, backend) for program in interface.programs]
@@ -95,7 +102,7 @@ def compare_steps(
     with job.raise_on_all():
         for end, ((error, cause), rank) in found.items():
             if teacher and cause and not fault:
-                if error <= FLIPPED and error <= ROUNDINGS * teacher.rounding(end):
+                if not is_strict and error <= _FLIPPED and error <= ROUNDINGS * teacher.rounding(end):
                     unsteady.append(end)
                 else:
                     fault = (
@@ -104,7 +111,7 @@ def compare_steps(
     fault, unsteady = job.broadcast([fault, unsteady], 0)
     if fault:
         raise DifferenceError([SpeccError(fault)], None)
-    doubt = f"the logits at {len(unsteady)} of {len(found)} positions, which the source's own rounding moves as far"
+    doubt = f"the logits differ at {len(unsteady)} of {len(found)} positions, as far as the source's own rounding goes"
     return max(each.error for each, _ in found.values()), [doubt] if unsteady else []
 
 

@@ -12,7 +12,7 @@ import onnx
 from specc.bundle.ports import take, whole_shape
 from specc.errors import SeveralError, SpeccError
 from specc.ir.source.model import Source
-from specc.ir.source.walk import all_nodes, every_node, read_names
+from specc.ir.source.walk import read_names
 from specc.runtime.backend import Backend, HostValue
 from specc.runtime.backends.ort import Settings
 from specc.runtime.feeds import lengths_of
@@ -21,14 +21,13 @@ from specc.runtime.rows import Rows
 from specc.runtime.schedule import Program
 from specc.runtime.segments import open_bundle
 from specc.verification.caches import blanked
-from specc.verification.equal import Gap, default_tolerance, epsilon_of, gap, is_float, rounds_activations, scale_of
+from specc.verification.edits import Edit
+from specc.verification.equal import NEAR_ZERO, Gap, epsilon_of, gap, is_float, scale_of
 from specc.verification.evidence import unsteadiness
 from specc.verification.inner import Divergence, InnerTensors
 from specc.verification.reference import Reference, Run
 
 ROUNDINGS = 10  # how many times the effect of one rounding a correct split may be off by
-FLIPPED = 0.1  # how far an output may move where some 8-bit roundings fall the other way
-_NEAR_ZERO = 1e-3  # of the tensors that an output comes from
 
 
 class DifferenceError(SeveralError):
@@ -43,12 +42,13 @@ class DifferenceError(SeveralError):
 class Trial:
     """Inputs and what the source model makes of them. Only process 0 has one."""
 
-    source: Source
+    source: Source  # with the edit made
+    edit: Edit
     settings: Settings
     tolerance: float
+    is_strict: bool  # the tolerance is the user's, so that any error beyond it is a difference
     run: Run
     looks_inside: bool  # even if the outputs are equal
-    is_weak: bool  # the outputs alone show little
     is_made: bool  # the inputs are not the user's
 
 
@@ -67,6 +67,7 @@ def compare(program: Program, backend: Backend[Any], trial: Trial | None, microb
     job, manifest = backend.job, program.manifest
     with job.abort_on_error():
         feeds = job.broadcast(trial and dict(trial.run.feeds), 0)
+        edit = Edit(job.broadcast(trial and dict(trial.edit.conditions), 0))
         is_widened = job.broadcast(trial and trial.run.is_widened, 0) and all(rank.model for rank in manifest.ranks)
     with job.raise_on_all():
         rows, fed = (
@@ -74,7 +75,9 @@ def compare(program: Program, backend: Backend[Any], trial: Trial | None, microb
             feeds.keys() - {t.name for t in manifest.inputs},
         )
         program = open_bundle(program.folder, fed=fed, in_float32=is_widened) if fed or is_widened else program
-    loaded, gaps, failure = LoadedProgram(program, backend), _Gaps(), None
+    loaded, gaps, failure = LoadedProgram(edit.program(program), backend), _Gaps(), None
+    if missing := edit.conditions.keys() - {name for own in job.gather(list(edit.forced)) for name in own}:
+        return Outcome({}, 0, [f'no sample takes a branch of node "{min(missing)}" (If), and it cannot be forced'], [])
     damage = [entry for own in job.gather([[it.message, it.place] for it in loaded.damage]) for entry in own]
     faults = [SpeccError(message, place=place) for message, place in dict.fromkeys(map(tuple, damage))]
     try:
@@ -127,7 +130,7 @@ class _Verdict:
     def reach(self, failure: SpeccError | None, faults: list[SpeccError]) -> Outcome:
         trial, wrong = self.trial, [name for name, own in self.gaps.items() if any(it.cause for it in own.values())]
         count, first, obstacle = self._inside() if failure or wrong or trial.looks_inside else (0, None, "")
-        excused = {} if failure or first else self._excuses(wrong, has_inner=not obstacle)
+        excused = {} if failure or first or trial.is_strict else self._excuses(wrong, has_inner=not obstacle)
         if failure := failure or self._difference([name for name in wrong if name not in excused]):
             agreeing = obstacle or "each inner tensor that could be compared is right, for the operands that it had"
             lines = [*failure.details, *(first.lines() if first else [agreeing]), *self._rounding()]
@@ -138,26 +141,25 @@ class _Verdict:
                 SpeccError("the outputs are equal on these inputs, but an inner tensor differs", *first.lines()),
             ]
         if failure or first:
+            forced = [f'node "{name}" (If) was given the condition {it}' for name, it in trial.edit.conditions.items()]
+            faults += [SpeccError("this is in a branch that no sample takes", *forced)] if forced else []
             raise DifferenceError(faults, first)
-        unproved = [f'the output "{name}" {cause}' for name, cause in excused.items()]
-        unproved += [obstacle] if obstacle and (excused or trial.is_weak) else []
+        unproved = [f'the output "{name}" is off by {self.errors[name]:.2g}, but {it}' for name, it in excused.items()]
+        unproved += [obstacle] if obstacle and excused else []
         return Outcome(self.errors, count, unproved, [[fault.message, fault.place] for fault in faults])
 
     def _excuses(self, wrong: list[str], has_inner: bool) -> dict[str, str]:
-        """Why some of the outputs that differ show no fault."""
+        """Returns why some of the outputs that differ show no fault. Those are neither wrong nor proved."""
         excused = {
-            name: "is so near zero that rounding decides its value"
+            name: "it is so near zero that rounding decides its value"
             for name in wrong
             if self._is_near_zero(name, has_inner)
         }
-        if has_inner and rounds_activations(all_nodes(every_node(self.trial.source.proto))):
-            cause = "depends on which way activations are rounded to 8 bits, so only inner tensors count"
-            excused = {name: cause for name in wrong if self.errors[name] <= FLIPPED} | excused
         if len(excused) == len(wrong) or not (has_inner and self.trial.is_made):
             return excused
-        if self._moved <= max(self.trial.tolerance, default_tolerance(self.trial.source.proto)):
+        if self._moved <= self.trial.tolerance:
             return excused
-        cause = f"moves by {self._moved:.2g} when the inputs change in their last bit, so only inner tensors count"
+        cause = f"the source's own moves by {self._moved:.2g} when the inputs change in their last bit"
         return {name: cause for name in wrong if self.errors[name] <= ROUNDINGS * self._moved < math.inf} | excused
 
     @cached_property
@@ -167,7 +169,7 @@ class _Verdict:
     def _inside(self) -> tuple[int, Divergence | None, str]:
         """The number of inner tensors, the first that diverges, and why they could not be compared."""
         try:
-            tensors = InnerTensors(self.program, self.trial.source, self.feeds, self.trial.settings)
+            tensors = InnerTensors(self.program, self.trial.source, self.feeds, self.trial.settings, self.trial.edit)
             return len(tensors), tensors.first_divergence(self.trial.tolerance), ""
         except SpeccError as cause:
             return 0, None, f"inner tensors cannot be compared: {cause.message}"
@@ -192,7 +194,7 @@ class _Verdict:
         if not isinstance(want, np.ndarray) or not is_float(want) or not math.isfinite(error) or not trial.tolerance:
             return False
         size, sources = scale_of(want) * bool(want.any()), _ancestors(trial.source.proto.graph, name)
-        if size > _NEAR_ZERO and not has_inner:
+        if size > NEAR_ZERO and not has_inner:
             return False
         try:
             values = Reference(trial.source, self.program.manifest, trial.settings, sources).run(trial.run.feeds).values
@@ -200,7 +202,7 @@ class _Verdict:
             return False
         tensors = (it for it in map(values.get, sources) if isinstance(it, np.ndarray) and is_float(it) and it.any())
         rounding = min(ROUNDINGS * epsilon_of(want), trial.tolerance)
-        larger = next((scale for scale in map(scale_of, tensors) if size <= max(_NEAR_ZERO, 10 * rounding) * scale), 0)
+        larger = next((scale for scale in map(scale_of, tensors) if size <= max(NEAR_ZERO, 10 * rounding) * scale), 0)
         return error * scale_of(want) <= rounding * larger
 
     def _rounding(self) -> list[str]:

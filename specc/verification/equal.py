@@ -1,7 +1,7 @@
 """What it means for a result to equal its reference."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import ml_dtypes
@@ -10,10 +10,12 @@ import onnx
 
 from specc.ir.constant import Array
 from specc.ir.graph import HALVES
-from specc.ir.schema import INT8_ACTIVATIONS
 from specc.ir.source.walk import all_nodes, every_node, node_tensors
 from specc.layout.size import shape_text
 from specc.runtime.backend import HostValue
+
+HALF_TOLERANCE = 1e-2  # where anything is computed in 16 bits
+NEAR_ZERO = 1e-3  # beside 1, or beside the tensors that an output comes from
 
 _MASK = 1e30  # beyond it a number stands for infinity, as in an attention mask
 _LEAST_MASK = 9e3  # exporters also mask with -1e4, -65504 and -1e9
@@ -35,7 +37,7 @@ def default_tolerance(model: onnx.ModelProto) -> float:
     types = {tensor.data_type for tensor in (*graph.initializer, *node_tensors(nodes))}
     types.update(info.type.tensor_type.elem_type for info in (*graph.input, *graph.output))
     types.update(a.i for node in all_nodes(nodes) for a in node.attribute if a.name in _TYPE_ATTRIBUTES)
-    return 1e-2 if types & HALVES else 1e-4
+    return HALF_TOLERANCE if types & HALVES else 1e-4
 
 
 def is_float(array: Array) -> bool:
@@ -158,8 +160,3 @@ def _form(value: HostValue) -> str:
 def _example(got: Array, want: Array, position: int) -> str:
     index = shape_text(map(int, np.unravel_index(position, want.shape)))
     return f"at {index} it has {got.flat[position]!s} for {want.flat[position]!s}"
-
-
-def rounds_activations(nodes: Iterable[onnx.NodeProto]) -> bool:
-    """Whether some are products that round their operand to 8 bits, which magnifies a change in its last bit."""
-    return any((it.name, it.i) == ("accuracy_level", INT8_ACTIVATIONS) for node in nodes for it in node.attribute)

@@ -6,19 +6,23 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 import numpy as np
 
 from specc.errors import SpeccError
-from specc.ir.graph import Graph
+from specc.ir.graph import Graph, Value
 from specc.ir.inputs import declared_inputs
 from specc.ir.source.model import Source
 from specc.layout.size import Size, symbol
 from specc.passes.load import load_graph
+from specc.runtime.backend import HostValue
+from specc.runtime.backends.ort import Settings
 from specc.runtime.feeds import lengths_of
 from specc.schemas.bundle_pb2 import Bundle
-from specc.verification.branches import Branch
-from specc.verification.equal import gap, is_constant, is_float, nudged
+from specc.verification.branches import Branch, forcible
+from specc.verification.edits import Edit
+from specc.verification.equal import NEAR_ZERO, gap, is_constant, is_float, nudged
 from specc.verification.reference import Reference, Run
 from specc.verification.samples import BOLD_STYLES, CALM_STYLES, Feeds, Sampler, lengths_text
 
 _MARGIN = 5  # times less than the tolerance, which is what rounding should move an output by at most
+_ROWS = "rows"  # stands for a run whose inputs were not empty
 _MOST_RUNS = 24  # that succeed, in the search for what is still untested
 
 
@@ -40,26 +44,58 @@ class Coverage:
     def __init__(self, graph: Graph, manifest: Bundle, reference: Reference) -> None:
         self._manifest = manifest
         self.branches = [it for it in reference.branches.values() if _can_be_taken(it, graph)]
-        self.outputs = [value.name for value in graph.outputs if not value.from_weights and value.known is None]
+        self.outputs = [value.name for value in _varying_outputs(graph)]
         self.seen: set[Hashable] = set()
+        self._first: dict[str, HostValue] = {}  # an element of each output, from the first run that gave it one
 
     def shown_by(self, run: Run) -> set[Hashable]:
-        varying = (("output", name) for name in self.outputs if not is_constant(run.values[name]))
-        return {*run.branches.intersection(self.branches), *varying, *_long(lengths_of(self._manifest, run.feeds))}
+        lengths = lengths_of(self._manifest, run.feeds)
+        is_blank = 0 in lengths.values() and not any(map(np.size, filter(_is_array, run.feeds.values())))
+        if is_blank or lengths.get(self._manifest.batch) == 0:
+            return set()
+        varying = (("output", name) for name in self.outputs if self._varies(name, run.values[name]))
+        return {_ROWS, *run.branches.intersection(self.branches), *varying, *_long(lengths)}
+
+    def _varies(self, name: str, value: HostValue) -> bool:
+        """Tells whether the output's elements differ from each other, or from those of an earlier run."""
+        if not is_constant(value):
+            return True
+        element = next(iter(value[np.isfinite(value)] if is_float(value) else value.ravel()), None)
+        return element is not None and bool(self._first.setdefault(name, element) != element)
 
     @property
-    def lacks_branches(self) -> bool:
-        return not self.seen.issuperset(self.branches)
+    def has_rows(self) -> bool:
+        return _ROWS in self.seen
+
+    @property
+    def untaken(self) -> list[Branch]:
+        return [branch for branch in self.branches if branch not in self.seen]
 
     @property
     def constant_outputs(self) -> list[str]:
         return [name for name in self.outputs if ("output", name) not in self.seen]
 
     def unproved(self) -> Iterator[str]:
-        if untaken := [branch for branch in self.branches if branch not in self.seen]:
-            yield f"{_first_of(untaken)} never ran"
+        if not self.has_rows:
+            yield "the inputs have no rows"
+            return
+        if self.untaken:
+            yield f"{_first_of(self.untaken)} never ran"
         if constant := [f'"{name}"' for name in self.constant_outputs]:
             yield f"the source model's output {_first_of(constant)} is constant, empty or NaN, and so shows little"
+
+
+def _varying_outputs(graph: Graph) -> list[Value]:
+    """Returns the outputs whose elements depend on those of the inputs, and not only on weights and lengths."""
+    varying = set(graph.inputs)
+    for node in graph.nodes:
+        if node.is_random or not varying.isdisjoint(node.operands):
+            varying.update(node.results)
+    return [value for value in graph.outputs if value in varying and 0 not in value.dims]
+
+
+def _is_array(value: HostValue) -> bool:
+    return isinstance(value, np.ndarray) and value.ndim > 0
 
 
 def _can_be_taken(branch: Branch, graph: Graph) -> bool:
@@ -89,13 +125,13 @@ def telling_runs(
 
     def candidates() -> Iterator[Feeds]:
         for other in sampler.settings[1:]:
-            yield from [sampler.feeds(working, other)] if coverage.lacks_branches else ()
+            yield from [sampler.feeds(working, other)] if coverage.untaken else ()
         for style in BOLD_STYLES:
-            is_wanted = coverage.lacks_branches or bool(coverage.constant_outputs)
+            is_wanted = bool(coverage.untaken or coverage.constant_outputs)
             yield from [sampler.feeds(working, settings, style)] if is_wanted else ()
         for lengths, other in itertools.product(sampler.lengths, sampler.settings):
             is_wanted = other == settings and bool(coverage.constant_outputs or _long(lengths) - coverage.seen)
-            yield from [sampler.feeds(lengths, other)] if is_wanted or coverage.lacks_branches else ()
+            yield from [sampler.feeds(lengths, other)] if is_wanted or coverage.untaken else ()
 
     for run in itertools.islice(filter(None, (_attempt(reference, feeds) for feeds in candidates())), _MOST_RUNS):
         if new := coverage.shown_by(run) - coverage.seen:
@@ -137,18 +173,46 @@ def _steadied(
     coverage: Coverage,
     tolerance: float,
 ) -> Run:
-    """A sample that shows as much, on which rounding stays well inside the tolerance, or the nearest to that.
+    """Returns a sample that shows as much and keeps rounding well inside the tolerance, or the nearest to that.
 
     A model can magnify rounding a thousandfold on inputs unlike any that it was trained on, such as a random KV cache.
+    And rounding decides an output near zero, such as a detector's where it finds nothing.
     """
-    least, shown = unsteadiness(reference, run), coverage.shown_by(run)
-    for style in CALM_STYLES:
-        if least * _MARGIN <= tolerance:
+
+    def flaws(run: Run) -> tuple[bool, bool, float]:
+        moved = unsteadiness(reference, run)
+        return moved * _MARGIN > tolerance, any(_is_faint(run.values[name]) for name in coverage.outputs), moved
+
+    least, shown = flaws(run), coverage.shown_by(run)
+    for style in BOLD_STYLES if least[1] else CALM_STYLES:
+        if not any(least[:2]):
             break
         other = _attempt(reference, sampler.feeds(lengths_of(manifest, run.feeds), settings, style))
-        if other and coverage.shown_by(other) >= shown and (moved := unsteadiness(reference, other)) < least:
-            run, least = other, moved
+        if other and coverage.shown_by(other) >= shown and (found := flaws(other)) < least:
+            run, least = other, found
     return run
+
+
+def _is_faint(value: HostValue) -> bool:
+    return isinstance(value, np.ndarray) and is_float(value) and not (np.abs(value) > NEAR_ZERO).any()
+
+
+def forced_runs(
+    source: Source, manifest: Bundle, settings: Settings, coverage: Coverage, samples: Sequence[Run]
+) -> Iterator[tuple[Source, Edit, Run]]:
+    """Runs the source on the samples with each untaken branch forced, where it can run so."""
+    names = forcible(source.proto)
+    for branch in coverage.untaken:
+        if branch in coverage.seen or not names.issuperset(branch.conditions):
+            continue
+        edit = Edit(branch.conditions)
+        reference = Reference(forced := edit.source(source), manifest, settings)
+        for run in filter(None, (_attempt(reference, sample.feeds) for sample in samples)):
+            if new := coverage.shown_by(run) - coverage.seen:
+                coverage.seen |= new
+                yield forced, edit, run
+            if branch in coverage.seen:
+                break
 
 
 def unsteadiness(reference: Reference, run: Run) -> float:

@@ -16,13 +16,12 @@ from onnx import helper
 from specc.bundle.layouts import restore_layout
 from specc.bundle.read import read_graph, read_record
 from specc.errors import SpeccError
-from specc.ir.constant import Array, Constant, numpy_type, onnx_type
+from specc.ir.constant import Constant, numpy_type, onnx_type
 from specc.ir.source.model import Source
 from specc.ir.source.walk import read_names
 from specc.layout.cut import fit, held_indices
 from specc.layout.layout import Layout, slice_of
 from specc.layout.mesh import Mesh, group
-from specc.passes.canonicalise.blocks import REBLOCKED
 from specc.runtime.backend import Backend, HostValue
 from specc.runtime.backends.arithmetic import reduced
 from specc.runtime.backends.local import LocalCommunicator, LocalJob
@@ -33,13 +32,13 @@ from specc.runtime.schedule import Program
 from specc.runtime.segments import open_bundle
 from specc.schemas.plan_pb2 import Holding
 from specc.verification.caches import blanked
+from specc.verification.edits import Edit
 from specc.verification.equal import (
     distance,
     epsilon_of,
     gap,
     is_float,
     nudged,
-    rounds_activations,
     scale_of,
     tiniest_of,
 )
@@ -74,10 +73,12 @@ class Divergence:
 class InnerTensors:
     """Runs both sides again, keeping every intermediate tensor. Raises `SpeccError` where that cannot be done."""
 
-    def __init__(self, program: Program, source: Source, feeds: Mapping[str, HostValue], settings: Settings) -> None:
+    def __init__(
+        self, program: Program, source: Source, feeds: Mapping[str, HostValue], settings: Settings, edit: Edit
+    ) -> None:
         self._manifest, self._source, self._settings = program.manifest, source, settings
         self._record, self._lengths = read_record(program.folder, self._manifest), lengths_of(self._manifest, feeds)
-        self._folder, self._feeds = program.folder, feeds
+        self._folder, self._feeds, self._edit = program.folder, feeds, edit
         self._model = source.seeded
         self._producers = {name: node for node in self._model.graph.node for name in node.output if name}
         reference = Reference(source, self._manifest, settings, self._producers)
@@ -134,7 +135,8 @@ class InnerTensors:
         program = open_bundle(
             self._folder, kept, fed=self._feeds.keys(), replaced=replaced, in_float32=self._is_widened
         )
-        loaded = LoadedProgram(program, Backend(LocalJob(), OrtRunner(self._settings), LocalCommunicator())).load()
+        backend = Backend(LocalJob(), OrtRunner(self._settings), LocalCommunicator())
+        loaded = LoadedProgram(self._edit.program(program), backend).load()
         inputs = {rank: own | replaced.get(rank, {}) for rank, own in loaded.scatter(self._feeds).items()}
         values = {rank: dict(own) for rank, own in inputs.items()}
         with contextlib.suppress(SpeccError):  # what was computed before a failure may show its cause
@@ -221,18 +223,9 @@ class InnerTensors:
         if not is_float(whole):  # a comparison or a rounding that the last bit decides may fall either way
             return own if all(np.array_equal(other, whole) for other in others) else None
         noise = max(distance(blanked(other, self._specified.get(name)), whole) for other in others)
-        return self._divergence(name, whole, tolerance, _ROUNDINGS * noise + self._reblocking(name, operands, whole))
+        return self._divergence(name, whole, tolerance, _ROUNDINGS * noise)
 
-    def _reblocking(self, name: str, operands: list[HostValue], whole: Array) -> float:
-        """How far a product may be off whose activations a pass has made it round to 8 bits in smaller blocks."""
-        if not rounds_activations([self._producers[name]]) or not self._holdings[name][0].node.endswith(
-            f"/{REBLOCKED}"
-        ):
-            return 0
-        exact = self._as_declared(name, self._alone(name, dropped="accuracy_level")(operands)[0])
-        return 3 * distance(exact, whole)  # each side has a rounding error of its own
-
-    def _alone(self, result: str, dropped: str = "") -> OrtModel:
+    def _alone(self, result: str) -> OrtModel:
         """The result's node, and those before it whose results the ranks never had, since a pass replaced them."""
         made, reads = [result], list[str]()
         for node in (self._producers[name] for name in made):
@@ -241,10 +234,6 @@ class InnerTensors:
                 found += [read] * (read not in found)
         nodes = [node for node in self._model.graph.node if not set(made).isdisjoint(node.output)]
         graph = onnx.GraphProto(name="node", node=nodes, output=[{"name": result}])
-        for node in graph.node:
-            kept = [attribute for attribute in node.attribute if attribute.name != dropped]
-            del node.attribute[:]
-            node.attribute.extend(kept)
         for name in (name for name in reads if not any(name in node.output for node in nodes)):
             if isinstance(value := self._wanted[name], Constant):  # a kernel may compute otherwise with a stored weight
                 graph.initializer.append(value.embedded())

@@ -18,18 +18,11 @@ from specc.schemas.bundle_pb2 import Bundle
 
 
 def as_packaged(source: Source, program: Program) -> Source:
-    """It has AIPP before it, and no `accuracy_level`, which lets onnxruntime round activations to 8 bits."""
-    if not isinstance(program, PackagedProgram):
-        return source
-    levels = (it for node in all_nodes(source.proto.graph.node) for it in node.attribute if it.name == "accuracy_level")
-    if not program.package.HasField("aipp") and not any(attribute.i for attribute in levels):
+    """Returns the source with AIPP before it, where the package has that."""
+    if not isinstance(program, PackagedProgram) or not program.package.HasField("aipp"):
         return source
     model = copy.deepcopy(source.proto)
-    for node in all_nodes(model.graph.node):
-        for attribute in (attribute for attribute in node.attribute if attribute.name == "accuracy_level"):
-            attribute.i = 0
-    if program.package.HasField("aipp"):
-        _take_images(model, program.package.aipp, program.manifest)
+    _take_images(model, program.package.aipp, program.manifest)
     return replace(source, proto=model)
 
 

@@ -17,8 +17,6 @@ from specc.ir.schema import INT8_ACTIVATIONS, SMALLEST_BLOCK
 from specc.layout.size import evaluate
 from specc.passes.rewrite import Editor, rewrite
 
-REBLOCKED = "blocks"  # ends the new node's name
-
 
 def free_quantized_blocks(graph: Graph) -> bool:
     return graph.tensor_ranks > 1 and rewrite(graph, _freed)
@@ -54,7 +52,7 @@ def _freed(emit: Editor, node: Node) -> list[str] | None:
         for at, it in stored.items()
         if it
     ]
-    return emit.again(node, node.input().name, *weights, label=REBLOCKED, block_size=block // repeats)
+    return emit.again(node, node.input().name, *weights, label="blocks", block_size=block // repeats)
 
 
 def _repeats(node: Node, blocks: int) -> int:

@@ -201,14 +201,14 @@ class OrtRunner:
             if segment.model not in self._files or segment.is_random:
                 self._files[segment.model] = self._session(segment)
             return self._files[segment.model].given(list(map(self._weight, segment.weights)))
-        for name, info in zip(segment.inputs, segment.model.graph.input, strict=True):
+        for name, info in zip(segment.inputs, segment.model.graph.input, strict=False):
             if not info.type.WhichOneof("value"):
                 if name not in self._types:
                     raise SpeccError(f'the graph does not declare the type of "{name}"')
                 info.type.CopyFrom(self._types[name])
         model = self._session(segment)
         self._types.update(zip(segment.outputs, model.output_types, strict=True))
-        return model
+        return model.given(list(map(self._weight, segment.weights)))
 
     def _session(self, segment: Segment) -> OrtModel:
         model, settings = segment.model, replace(self._next_settings(), is_random=segment.is_random)

@@ -162,3 +162,18 @@ def test_ascend_packages(drawn):
             specc.export(bundle, package, soc="Ascend910B3", build=False)
         assert [text for path in package.glob("segments/*.onnx") for text in violations(path)] == []
         assert compared(package, drawn, drawn.feeds).outputs
+
+
+@examples(40)
+@given(annotated_graphs(MESHES[:1]))
+def test_scaling_for_float16_changes_no_float32_result(drawn):
+    with compiled(drawn, f"{UNKNOWN_LENGTH}|{NO_COLLECTIVE}", soc="Ascend310P3") as bundle:
+        package = bundle.path.with_name("package")
+        with may_refuse("ATC|HCCL"):
+            specc.export(bundle, package, soc="Ascend310P3", build=False)
+        assert [text for path in package.glob("segments/*.onnx") for text in violations(path)] == []
+        proof, results = (
+            compared(bundle, drawn, drawn.feeds),
+            specc.Session(package, optimize=False).run(None, drawn.feeds),
+        )
+        assert proof.unproved or not gap(results, source_outputs(drawn.model, drawn.feeds), proof.tolerance).cause

@@ -16,7 +16,7 @@ MOVING = frozenset(
 )
 _MERGING = frozenset(["Concat", "Where"])
 _ARITHMETIC = BROADCASTING | {"Abs", "MatMul", "Neg", "ReduceMax", "ReduceMin", "ReduceSum", "Shape", "Sign"}
-_COMPARING = frozenset(["Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"])
+COMPARING = frozenset(["Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"])
 _POSITIVE = frozenset(["Log", "Sqrt"])
 
 # For an operand that holds indices: the operand that they index, and its dimension if no attribute gives it.
@@ -75,7 +75,7 @@ def choices_of(value: Value) -> list[float]:
         return []
     if value.dtype == TensorProto.BOOL:
         return [1, 0]
-    compared = ((_other_constant(use), offset) for use, offset in _ends(value) if use.node.op in _COMPARING)
+    compared = ((_other_constant(use), offset) for use, offset in _ends(value) if use.node.op in COMPARING)
     return [number - offset + step for number, offset in compared if number is not None for step in (0, 1, -1)]
 
 

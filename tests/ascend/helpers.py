@@ -14,6 +14,7 @@ from specc.ascend.package.read import atc_segments, read_package, segment_file
 from tests.ascend.rules_of_atc import violations
 from tests.ascend.stand_ins.models import write_model
 from tests.runtime.bundles import write_bundle
+from tests.sharding import assert_equal
 
 SOC = "Ascend910B3"
 STAND_INS = Path(__file__).parent / "stand_ins"
@@ -36,11 +37,11 @@ def export(folder, graphs, ports=lambda rank: [], **options):
     return folder / "package"
 
 
-def assert_legal_and_equal(folder, source, inputs=None, **options):
+def assert_legal_and_equal(folder, source, inputs=None, tolerance=1e-5, **options):
     package = export(folder, [source], **options)
     assert [text for path in package.glob("segments/*.onnx") for text in violations(path)] == []
     assert not list(package.glob("host/*.onnx"))
-    assert specc.verify(package, source, inputs).error < 1e-5
+    assert_equal(package, source, inputs, tolerance=tolerance)
     return package
 
 

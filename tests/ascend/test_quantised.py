@@ -69,7 +69,8 @@ WEIGHTS = {
 def test_a_quantised_weight_is_a_small_input(tmp_path, name, soc):
     text, weights = WEIGHTS[name]
     source = model(f"g (float[3,256] x) => (float[3,256] y) {{ {text} }}", 21, **weights)
-    package = assert_legal_and_equal(tmp_path, source, soc=soc)
+    in_float16 = 2e-2 if name == "QLinear" else 2e-3  # a result's code may round the other way
+    package = assert_legal_and_equal(tmp_path, source, tolerance=in_float16 if "310" in soc else 1e-5, soc=soc)
     assert stored_bytes(package) < 1.15 * source.ByteSize()
     (segment,) = package.glob("segments/*.onnx")
     assert max(np.prod(it.dims) for it in onnx.load(segment).graph.initializer or [onnx.TensorProto()]) < 4096

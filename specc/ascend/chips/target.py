@@ -31,6 +31,7 @@ class Target:
     devices: int
     precision: str
     opset: int
+    protects: bool = False  # the user chose no precision, so a narrowing one must not break a float32 model
     flags: tuple[str, ...] = ()  # for every call of ATC
     keeps: Callable[[str], bool] = frozenset().__contains__  # whether a node of the bundle is to keep its precision
     accepts: Callable[[onnx.ModelProto], bool] | None = None  # tries one of Huawei's operators, if they are wanted
@@ -56,7 +57,7 @@ def target_for(
 ) -> Target:
     """AIPP needs a precision that narrows, since ATC declares its result float32 and its kernels give float16."""
     check_name(soc)
-    target = Target(soc, devices, precision or ("fp16" if has_aipp else family_of(soc).precision), opset)
+    target = Target(soc, devices, precision or ("fp16" if has_aipp else family_of(soc).precision), opset, not precision)
     if opset not in OPSETS:
         raise UsageError(f"ATC reads opsets {OPSETS[0]} to {OPSETS[-1]}, not {opset}")
     if target.precision not in PRECISIONS:

@@ -1,6 +1,6 @@
 """What ATC will take, but may compile into something slow or inexact."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 import numpy as np
 
@@ -15,18 +15,19 @@ from specc.ir.schema import SPECC
 _IN_FLOAT16 = ("fp16", "mixed_float16")
 
 
-def note_doubts(nodes: Iterable[Node], target: Target, findings: Findings) -> None:
-    for node in (node for node in nodes if node.domain != SPECC):
+def note_doubts(nodes: Iterable[Node], kept: Collection[Node], target: Target, findings: Findings) -> None:
+    for node in (node for node in nodes if node.domain != SPECC and node not in kept):
         _doubt(node, target, findings)
-        note_doubts((inner for body in node.subgraphs for inner in body), target, findings)
+        note_doubts((inner for body in node.subgraphs for inner in body), kept, target, findings)
 
 
 def _doubt(node: Node, target: Target, findings: Findings) -> None:
-    if target.precision in _IN_FLOAT16 and any(_overflows(value.constant) for value in node.operands if value.constant):
+    constants = (value.constant for value in node.operands if value.constant)
+    if target.precision in _IN_FLOAT16 and not target.protects and any(map(_overflows, constants)):
         findings.doubt(
             node,
             f"reads a constant beyond {FLOAT16_MAX:.0f}, the largest float16, and the precision is {target.precision}",
-            "if it becomes infinite, a product with 0 is NaN; use --precision origin, or a smaller constant",
+            "leave --precision out, or keep the node with --keep-dtype",
         )
     if runs_on_ai_cpu(node, target):
         problem = f"has no AI Core kernel for {node.input().type_name} on {target.soc}"

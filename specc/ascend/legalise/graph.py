@@ -1,7 +1,7 @@
 """Rewriting a rank's graph into what ATC parses and HCCL runs. A node that cannot be stays as it is, for the host."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import onnx
@@ -15,6 +15,7 @@ from specc.ascend.legalise.findings import Findings, cause_of
 from specc.ascend.legalise.fused import fused_form
 from specc.ascend.legalise.kernels import PrecisionError, check_kernels
 from specc.ascend.legalise.precision import keep_precision
+from specc.ascend.legalise.scaling import scale_into_float16
 from specc.ascend.legalise.simplify import fold_again, simplify
 from specc.ascend.legalise.standard import RULES, int64_indices
 from specc.errors import flag_text
@@ -42,8 +43,11 @@ class Legal(NamedTuple):
     kept: set[Node]  # that ATC must not narrow
 
 
-def legalise(graph: Graph, target: Target, findings: Findings) -> Legal | None:
-    """Takes a simplified graph. Gives `None` if an input has no static shape, or if a node is refused."""
+def legalise(graph: Graph, target: Target, findings: Findings, caches: Mapping[str, str]) -> Legal | None:
+    """Takes a simplified graph. Gives `None` if an input has no static shape, or if a node is refused.
+
+    `caches` names the inputs that hold only zeros and what an output gave in earlier calls, each with that output.
+    """
     refusals, has_static_inputs = findings.refusals, all(map(_is_settled, graph.inputs))
     causes = _rewrite(graph, target, findings if has_static_inputs else None)
     if not has_static_inputs or findings.refusals > refusals:
@@ -52,7 +56,10 @@ def legalise(graph: Graph, target: Target, findings: Findings) -> Legal | None:
         findings.move(node, *cause)
     on_host = set(causes)
     kept = keep_precision(graph, on_host, target)
-    note_doubts([node for node in graph.nodes if node not in on_host and node not in kept], target, findings)
+    if target.protects and target.narrows:
+        carried = {value: graph.values[caches[value.name]] for value in graph.inputs if value.name in caches}
+        kept |= scale_into_float16(graph, on_host | kept, target, carried)
+    note_doubts([node for node in graph.nodes if node not in on_host], kept, target, findings)
     return Legal(graph, on_host, kept)
 
 

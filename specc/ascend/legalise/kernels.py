@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from specc.ascend.chips.operators import Kernels, kernels_of
 from specc.ascend.chips.target import Target
 from specc.ir.graph import Node
+from specc.ir.roles import COMPARING
 from specc.passes.rewrite import UnsupportedError
 
 
@@ -36,6 +37,8 @@ def check_kernels(nodes: Sequence[Node], source: Node, target: Target) -> None:
         subject = "has" if node.op == source.op else f"needs {node.op}, which has"
         if target.keeps(source.origin.name) and not can_keep(node, target):
             raise UnsupportedError(f"is kept in float32, and {subject} no kernel for that on {target.soc}")
+        if target.protects and target.narrows and _is_compared_with_operand(source) and not can_keep(node, target):
+            raise UnsupportedError(f"is compared with its own operand, and {subject} only float16 on {target.soc}")
         if name in kernels.ai_cpu or _suits_ai_core(kernels, name, target.narrows):
             continue
         problem = f"{subject} no kernel for {name} on {target.soc}"
@@ -43,6 +46,13 @@ def check_kernels(nodes: Sequence[Node], source: Node, target: Target) -> None:
             raise UnsupportedError(problem)
         kind = UnsupportedError if target.precision == target.family.precision else PrecisionError
         raise kind(f"{problem}, and the precision {target.precision} forbids float16", "--precision fp16 builds it")
+
+
+def _is_compared_with_operand(node: Node) -> bool:
+    """Tells whether a rounded result would meet the exact operand, as where a MaxPool finds the peaks of a heat map."""
+    readers = (reader for value in node.results for reader, _ in value.readers)
+    is_wide = node.has_input(0) and node.input().type_name == "float32"
+    return is_wide and any(reader.op in COMPARING and node.input() in reader.operands for reader in readers)
 
 
 def _kernels(node: Node, target: Target) -> Kernels | None:

@@ -34,9 +34,10 @@ def legal_ranks(
         warn(target.family.caveat)
     for error in _interface_errors(bound):
         findings.add(error)
+    caches = {cache.past: cache.present for cache in bound.decoder.caches if bound.decoder.span}
     try:
         for rank, graph in static_ranks(ranks, bound, target):
-            if legal := legalise(graph, target, findings):
+            if legal := legalise(graph, target, findings, caches):
                 yield rank, legal
     except SpeccError as error:
         sizes = " ".join(flag_text("--dim", f"{name}={size}") for name, size in dims.items())

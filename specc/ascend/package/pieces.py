@@ -8,7 +8,7 @@ import onnx
 
 from specc.ascend.legalise.graph import Legal
 from specc.ir.schema import SPECC
-from specc.ir.source.walk import read_names, renamed
+from specc.ir.source.walk import all_nodes, read_names, renamed
 from specc.ir.write import write_model
 from specc.passes.segment import Segmenter
 
@@ -34,7 +34,7 @@ def pieces_of(legal: Legal, opset: int) -> Iterator[Piece | onnx.NodeProto]:
     kept, derived = {value.name for node in legal.kept for value in node.results}, _derived(legal)
     makers = {name: node for node in model.graph.node for name in node.output if name in derived}
     declared, ordered = {info.name: info.type for info in model.graph.value_info}, _Nodes()
-    for proto in model.graph.node:
+    for proto in all_nodes(model.graph.node):
         proto.doc_string = "" if kept.isdisjoint(proto.output) else KEPT
     own = (node for node in model.graph.node if derived.isdisjoint(node.output))
     for is_transfer, nodes in itertools.groupby(own, lambda node: node.domain == SPECC):

@@ -41,8 +41,13 @@ def bits_of(dtype: int) -> int:
     kind = numpy_type(dtype)
     if kind.itemsize > 1 or kind.kind == "b":
         return 8 * kind.itemsize
+    return int(limits_of(kind).bits)
+
+
+def limits_of(kind: np.dtype[Any]) -> Any:
+    """Returns what `np.iinfo` or `np.finfo` gives, also for the types that NumPy lacks."""
     info: Any = ml_dtypes.iinfo if "int" in kind.name else ml_dtypes.finfo
-    return int(info(kind).bits)
+    return info(kind)
 
 
 def stored_bytes(dtype: int, elements: int) -> int:

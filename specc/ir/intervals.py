@@ -4,11 +4,10 @@ import math
 import operator
 from collections.abc import Iterator
 
-import ml_dtypes
 import numpy as np
 from onnx import numpy_helper
 
-from specc.ir.constant import Array, numpy_type
+from specc.ir.constant import Array, limits_of, numpy_type
 from specc.ir.graph import FLOATS, Graph, Node, Value
 from specc.ir.roles import MOVING
 
@@ -45,7 +44,7 @@ class Intervals:
                 low, high = self._prove(value)
             finally:
                 self._depth -= 1
-            largest = float(ml_dtypes.finfo(numpy_type(value.dtype)).max) if value.dtype in FLOATS else math.inf
+            largest = float(limits_of(numpy_type(value.dtype)).max) if value.dtype in FLOATS else math.inf
             self._found[value] = (low, high) if -largest <= low and high <= largest else UNBOUNDED
         return self._found[value]
 
@@ -57,7 +56,7 @@ class Intervals:
         if value.dtype not in FLOATS:
             return _of_type(value)
         if self.is_stored(value):
-            ends = [end.reduce(block, None, initial=0) for block in blocks_of(value) for end in (np.fmin, np.fmax)]
+            ends = [end.reduce(block, None, initial=0) for block in row_blocks(value) for end in (np.fmin, np.fmax)]
             return float(min(ends)), float(max(ends))
         return self._of_result(value.owner) if value.owner and self._depth <= _DEEPEST else UNBOUNDED
 
@@ -96,7 +95,7 @@ class Intervals:
         return node is not None and node.input() is terms and total.rank == terms.rank
 
 
-def blocks_of(value: Value) -> Iterator[Array]:
+def row_blocks(value: Value) -> Iterator[Array]:
     """Yields a constant's rows in float64, a few at a time."""
     assert value.constant is not None
     return (block.astype(np.float64) for _, block in value.constant.blocks())
@@ -105,5 +104,5 @@ def blocks_of(value: Value) -> Iterator[Array]:
 def _of_type(value: Value) -> Interval:
     dtype = numpy_type(value.dtype) if value.dtype else None
     if dtype is not None and "int" in dtype.name:
-        return ml_dtypes.iinfo(dtype).min, ml_dtypes.iinfo(dtype).max
+        return limits_of(dtype).min, limits_of(dtype).max
     return (0, 1) if dtype == np.bool_ else UNBOUNDED

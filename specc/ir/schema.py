@@ -27,6 +27,9 @@ UNARY = frozenset(
     Sinh Softplus Softsign Sqrt Swish Tan Tanh ThresholdedRelu""".split()  # noqa: SIM905
 )
 
+# The operators that add up products of their operands' elements.
+PRODUCTS = frozenset(["Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"])
+
 # The operators whose operands all broadcast to the result's shape.
 BROADCASTING = frozenset(
     """Add And BitShift BitwiseAnd BitwiseOr BitwiseXor Div Equal Greater GreaterOrEqual Less LessOrEqual Max Mean Min

@@ -8,7 +8,7 @@ shares that a router gives its experts do.
 from collections.abc import Container
 
 from specc.ir.graph import FLOATS, Node
-from specc.ir.intervals import UNBOUNDED, Intervals, blocks_of
+from specc.ir.intervals import UNBOUNDED, Intervals, row_blocks
 
 
 def scales_safely(node: Node, partial: Container[int], is_training: bool = False) -> bool:
@@ -20,6 +20,6 @@ def scales_safely(node: Node, partial: Container[int], is_training: bool = False
     if (intervals := node.graph.shared.get(Intervals)) is None:
         intervals = node.graph.shared[Intervals] = Intervals(node.graph)
     if node.op == "Div":
-        return intervals.is_stored(others[0]) and all(block.all() for block in blocks_of(others[0]))
+        return intervals.is_stored(others[0]) and all(block.all() for block in row_blocks(others[0]))
     factors = (value for value in others if value.dtype in FLOATS and (value.constant or not is_training))
     return all(intervals.of(value) != UNBOUNDED for value in factors)

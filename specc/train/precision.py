@@ -6,12 +6,12 @@ from onnx import TensorProto
 
 from specc.autodiff.terms import Term
 from specc.ir.graph import Graph, Node
+from specc.ir.schema import PRODUCTS
 from specc.passes.rewrite import Editor, rewrite
 
 HALF_TYPES = {"float16": TensorProto.FLOAT16, "bfloat16": TensorProto.BFLOAT16}
 SCALE_STATE = ("optimizer.halvings", "optimizer.finite_steps")
 
-_PRODUCTS = frozenset(["Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"])
 _FIRST_EXPONENT, _GROWTH_STEPS = 16, 2000  # as in PyTorch's GradScaler
 
 
@@ -22,7 +22,7 @@ def narrow_products(graph: Graph, dtype: int, twins: dict[str, str]) -> None:
         varying.update(() if varying.isdisjoint(node.operands) else node.results)
 
     def rule(emit: Editor, node: Node) -> str | None:
-        if node.op not in _PRODUCTS or node.output().dtype != TensorProto.FLOAT or node.output() not in varying:
+        if node.op not in PRODUCTS or node.output().dtype != TensorProto.FLOAT or node.output() not in varying:
             return None
         if dtype == TensorProto.BFLOAT16 and node.op.startswith(("Conv", "Einsum")):  # ONNX has no such nodes
             return None

@@ -4,11 +4,10 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import ml_dtypes
 import numpy as np
 import onnx
 
-from specc.ir.constant import Array
+from specc.ir.constant import Array, limits_of
 from specc.ir.graph import HALVES
 from specc.ir.source.walk import all_nodes, every_node, node_tensors
 from specc.layout.size import shape_text
@@ -109,12 +108,12 @@ def distance(first: Array, second: Array) -> float:
 
 
 def epsilon_of(array: Array) -> float:
-    return float(ml_dtypes.finfo(array.dtype).eps)  # type: ignore[no-untyped-call]
+    return float(limits_of(array.dtype).eps)
 
 
 def tiniest_of(array: Array) -> float:
     """The least normal number, below which kernels may flush to zero."""
-    return float(ml_dtypes.finfo(array.dtype).tiny)  # type: ignore[no-untyped-call]
+    return float(limits_of(array.dtype).tiny)
 
 
 def nudged(value: HostValue, steps: Array | int) -> HostValue:

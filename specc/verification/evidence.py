@@ -207,7 +207,7 @@ def forced_runs(
             continue
         edit = Edit(branch.conditions)
         reference = Reference(forced := edit.source(source), manifest, settings)
-        for run in filter(None, (_attempt(reference, sample.feeds) for sample in samples)):
+        for run in filter(None, (_attempt(reference, dict(sample.feeds)) for sample in samples)):
             if new := coverage.shown_by(run) - coverage.seen:
                 coverage.seen |= new
                 yield forced, edit, run

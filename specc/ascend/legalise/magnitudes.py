@@ -9,9 +9,10 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from specc.ascend.legalise.products import PRODUCTS, Factor, Product, product_of
+from specc.ascend.legalise.products import Factor, Product, product_of
 from specc.ir.graph import FLOATS, Graph, Node, Value
-from specc.ir.intervals import UNBOUNDED, Interval, Intervals, blocks_of
+from specc.ir.intervals import UNBOUNDED, Interval, Intervals, row_blocks
+from specc.ir.schema import PRODUCTS
 from specc.passes.fuse.patterns import either_way, made_by, scalar_of
 from specc.passes.rewrite import has_static_shape, lengths
 
@@ -41,7 +42,7 @@ class Magnitudes(Intervals):
         """Returns a bound on the Euclidean length of the `terms` elements of a factor that one sum reads."""
         value, bound = factor.value, self.peak(factor.value) * math.sqrt(terms)
         if self.is_stored(value) and value.rank:
-            squares = [np.square(block).sum(tuple(factor.axes)) for block in blocks_of(value)]
+            squares = [np.square(block).sum(tuple(factor.axes)) for block in row_blocks(value)]
             totals = [sum(squares)] if 0 in factor.axes else squares
             return min(bound, math.sqrt(max(np.max(total, initial=0) for total in totals)))
         return min(bound, self._row_length(value)) if factor.axes == [value.rank - 1] else bound

@@ -6,8 +6,6 @@ from typing import NamedTuple
 from specc.ir.graph import Node, Value
 from specc.passes.rewrite import lengths
 
-PRODUCTS = frozenset(["Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"])
-
 
 class Factor(NamedTuple):
     """An operand of a product. Each element of the result reads it only within one slice along `axes`.

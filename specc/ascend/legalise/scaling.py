@@ -6,18 +6,19 @@ fit. Otherwise each row of its operand is divided by its own largest magnitude f
 
 import math
 from collections.abc import Collection, Mapping
+from typing import Any
 
 from onnx import TensorProto
 
 from specc.ascend.chips.target import Target
 from specc.ascend.legalise.kernels import can_keep
 from specc.ascend.legalise.magnitudes import Magnitudes
-from specc.ascend.legalise.products import PRODUCTS, Factor, Product, by_sample, product_of
+from specc.ascend.legalise.products import Factor, Product, by_sample, product_of
 from specc.ir.constant import Constant
 from specc.ir.graph import Graph, Node, Value
 from specc.ir.huawei import is_huawei
 from specc.ir.intervals import CHOOSING
-from specc.ir.schema import SPECC
+from specc.ir.schema import PRODUCTS, SPECC
 from specc.passes.fold import remove_dead_nodes
 from specc.passes.rewrite import Editor, is_empty, lengths, rewrite
 
@@ -125,7 +126,7 @@ class _Scaler:
             room /= root
         index = next(index for index, factor in enumerate(product.factors) if factor is last)
         operands[index], scale = _scaled_rows(emit, last, min(2.0 ** math.floor(math.log2(room)), _BEST_PEAK))
-        unit = {"alpha": None, "beta": None} if node.op == "Gemm" else {}
+        unit: dict[str, Any] = {"alpha": None, "beta": None} if node.op == "Gemm" else {}
         (result,) = emit.again(node, *operands, *[""] * bool(product.bias), **unit)
         self.narrow.add(emit.added[-1])
         for factor_scale in (scale if multiplier == 1 else emit.times(scale, last.value, multiplier), *scales):

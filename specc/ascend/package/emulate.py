@@ -11,13 +11,13 @@ from onnx import TensorProto
 
 from specc.ascend.chips.socs import family_of
 from specc.ascend.legalise.precision import FLOAT16_MAX, in_float32, widened
-from specc.ascend.legalise.products import PRODUCTS
 from specc.ascend.package.read import PackagedProgram, PackagedSegment, atc_segments, segment_file
 from specc.bundle.read import read_graph
 from specc.errors import UsageError, warn
 from specc.files import inside
 from specc.ir.constant import Array
 from specc.ir.graph import Graph, Node, Value
+from specc.ir.schema import PRODUCTS
 from specc.ir.source.model import Source
 from specc.ir.source.walk import all_nodes
 from specc.ir.write import write_model

@@ -72,12 +72,13 @@ def _client(address: str) -> Iterator[Any]:
     """Yields `huggingface_hub`, and turns its errors into specc's. Only a terminal gets its progress bars."""
     try:
         import huggingface_hub
-        from huggingface_hub import errors, get_cached_repo_tree, utils  # noqa: F401 - an old client lacks the second
+        from huggingface_hub import errors, get_cached_repo_tree  # noqa: F401 - an old client lacks the second
     except ImportError:
         raise OutsideError("hf:// needs huggingface_hub", "install it: pip install huggingface_hub --upgrade") from None
+    hub: Any = huggingface_hub  # its modules export some names only lazily, which hides them from type checkers
     try:
-        with nullcontext() if sys.stderr.isatty() else utils.disable_progress_bars():
-            yield huggingface_hub
+        with nullcontext() if sys.stderr.isatty() else hub.utils.disable_progress_bars():
+            yield hub
     except (errors.HfUriError, errors.HFValidationError) as error:
         raise SpeccError(_FORM, _first_line(error), place=address) from None
     except errors.GatedRepoError:
@@ -92,7 +93,7 @@ def _client(address: str) -> Iterator[Any]:
         if huggingface_hub.is_offline_mode():
             raise OutsideError("the cache lacks files of this, and HF_HUB_OFFLINE is set", place=address) from None
         raise _failure(error.__cause__ or error, address) from None
-    except (OSError, errors.HTTPError, errors.XetDownloadError) as error:
+    except (OSError, hub.errors.HTTPError, errors.XetDownloadError) as error:
         raise _failure(error, address) from None
 
 

@@ -2,10 +2,9 @@
 
 import math
 
-import ml_dtypes
 import numpy as np
 
-from specc.ir.constant import numpy_type
+from specc.ir.constant import limits_of, numpy_type
 from specc.ir.graph import Node, Value
 from specc.ir.schema import CONTRIB
 from specc.passes.decompose.registry import decomposition, refuse_extras
@@ -69,7 +68,7 @@ def keep_visible(emit: Editor, visible: str, scores: str, like: Value) -> str:
 
 
 def _lowest(like: Value) -> float:
-    return float(ml_dtypes.finfo(numpy_type(like.dtype)).min)  # type: ignore[no-untyped-call]
+    return float(limits_of(numpy_type(like.dtype)).min)
 
 
 def _attend(emit: Editor, node: Node, operands: tuple[str, str, str], width: int, keys: int, mask: int) -> str:

@@ -11,7 +11,16 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from specc.errors import OutsideError, SeveralError, SpeccError, UsageError, internal_error, warn
+from specc.errors import (
+    InternalError,
+    OutsideError,
+    SeveralError,
+    SpeccError,
+    UnprovedError,
+    UsageError,
+    internal_error,
+    warn,
+)
 from specc.ir.constant import Array
 from specc.runtime.backend import HostValue
 from specc.runtime.backends.mpi_world import library, world
@@ -19,11 +28,7 @@ from specc.runtime.backends.ort import usable_cores
 from specc.runtime.backends.wire import allocate, messages, outline
 
 # The class that stands for each exit status.
-ERRORS = {
-    kind.exit_status: kind
-    for kind in (SpeccError, *SpeccError.__subclasses__())
-    if kind.__module__ == SpeccError.__module__ and "exit_status" in vars(kind)
-}
+ERRORS = {kind.exit_status: kind for kind in (SpeccError, UsageError, OutsideError, UnprovedError, InternalError)}
 
 
 class MpiJob:

@@ -129,16 +129,18 @@ class World:
                 case ["warning", message, file, line]:
                     self._show_once(message, SpeccWarning, file, line)
 
-    def _show_once(self, message: Any, category: type[Warning], file: str, line: int, *rest: Any) -> None:
+    def _show_once(
+        self, message: Any, category: type[Warning], filename: str, lineno: int, file: Any = None, line: Any = None
+    ) -> None:
         """Stands for `warnings.showwarning`. Rank 0 shows each of specc's warnings once, whichever ranks give it."""
         if issubclass(category, SpeccWarning):
             if str(message) in self._warned:
                 return
             self._warned.add(str(message))
             if self.everyone.rank != 0:
-                self._send_notice(0, "warning", str(message), file, line)
+                self._send_notice(0, "warning", str(message), filename, lineno)
                 return
-        self._show_warning(message, category, file, line, *rest)
+        self._show_warning(message, category, filename, lineno, file, line)
 
     def _report_and_abort(self, kind: type[BaseException], error: BaseException, traceback: Any) -> None:
         """Stands for `sys.excepthook`. The abort comes at the exit, when Python has cleaned up."""

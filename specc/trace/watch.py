@@ -10,6 +10,7 @@ from functools import lru_cache
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
+from specc.collector import collector_paused
 from specc.ir.constant import Array
 from specc.trace.graph import active
 from specc.trace.places import package_of
@@ -60,7 +61,8 @@ class StateWatcher:
         profiler: Any = sys.getprofile()
         sys.setprofile(self._on_event)
         try:
-            yield
+            with collector_paused():  # a collection runs finalisers and callbacks, which are no part of the trace
+                yield
         finally:
             if hasattr(profiler, "enable"):  # cProfile's hook cannot be set from Python
                 profiler.enable()

@@ -89,7 +89,7 @@ def _varying_outputs(graph: Graph) -> list[Value]:
     """Returns the outputs whose elements depend on those of the inputs, and not only on weights and lengths."""
     varying = set(graph.inputs)
     for node in graph.nodes:
-        if node.is_random or not varying.isdisjoint(node.operands):
+        if node.is_random or (node.op != "ConstantOfShape" and not varying.isdisjoint(node.operands)):
             varying.update(node.results)
     return [value for value in graph.outputs if value in varying and 0 not in value.dims]
 

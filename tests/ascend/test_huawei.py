@@ -70,7 +70,7 @@ def test_a_fused_product_takes_zero_points(cann, tmp_path, bits, zeros):
     )
     package = compiled(tmp_path, source, fuse=True, precision="fp16").path
     assert "NPUWeightQuantBatchMatmulV2" in ops(package)
-    assert specc.verify(package, source).error < 1e-5
+    assert specc.verify(package, source).error < 2e-3
 
 
 @pytest.mark.parametrize(

@@ -80,16 +80,17 @@ def test_within_the_limits_there_is_no_problem_and_nothing_is_written(tmp_path):
 def test_a_constant_beyond_float16_is_a_warning_only_in_that_precision(tmp_path):
     source = model("g (float[8] x) => (float[8] y) { [mask] y = Mul(x, w) }", w=normal(8) * 1e30)
     with pytest.warns(SpeccWarning, match='node "mask".*beyond 65504'):
-        export(tmp_path, [source], soc="Ascend310P3")
+        export(tmp_path, [source], soc="Ascend310P3", precision="fp16")
     with warnings.catch_warnings(action="error"):
         export(tmp_path, [source])
+        export(tmp_path, [source], soc="Ascend310P3")
 
 
 def test_a_doubt_in_a_branch_is_one_line_with_its_advice(tmp_path):
     text = """g (float[8] x, bool c) => (float[8] y) {
         y = If<then_branch = a () => (float[8] t) { [mask] t = Mul(x, w) },
                else_branch = b () => (float[8] t) { t = Neg(x) }>(c) }"""
-    with pytest.warns(SpeccWarning, match='mask".*beyond 65504.* is fp16; if it becomes infinite'):
+    with pytest.warns(SpeccWarning, match='mask".*beyond 65504.* is fp16; leave --precision out'):
         export(tmp_path, [model(text, w=normal(8) * 1e30)], precision="fp16")
 
 

@@ -85,17 +85,14 @@ def test_a_flipped_8_bit_rounding_is_no_difference(tmp_path):
     (down, first), (up, second) = layer("x", "d", 256, 256), layer("d", "y", 256, 64, more=", accuracy_level=4")
     source = model(f"g (float[2000,256] x) => (float[2000,64] y) {{ {down} {up} }}", **first, **second)
     spec = {"mesh": {"d": 2}, "tensors": {"x": [None, "d"]}}
-    with pytest.warns(specc.SpeccWarning, match="which way activations are rounded"):
-        assert (
-            specc.verify(specc.compile(source, tmp_path / "bundle", spec=spec), source, feeds_for(source)).error > 1e-4
-        )
+    assert specc.verify(specc.compile(source, tmp_path / "bundle", spec=spec), source, feeds_for(source)).error < 1e-5
 
 
 @pytest.mark.filterwarnings("ignore::specc.SpeccWarning")
-def test_verify_allows_for_smaller_blocks_but_not_for_swapped_weights(tmp_path):
+def test_smaller_blocks_verify_and_swapped_weights_do_not(tmp_path):
     source = attention(more=", accuracy_level=4")
     bundle = specc.compile(source, tmp_path / "bundle", tp=2)
-    assert 1e-4 < specc.verify(bundle, source).error < 0.05
+    assert specc.verify(bundle, source).error < 1e-5
     rank = onnx.load(bundle.path / "rank1.onnx", load_external_data=False)
     (scales,) = (tensor for tensor in rank.graph.initializer if tensor.name == "ys/blocks")
     scales.external_data[0].value = scales.external_data[0].value.replace("-1.", "-0.")

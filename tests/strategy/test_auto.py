@@ -208,7 +208,7 @@ def test_a_long_chain_still_alternates_column_and_row(tmp_path):
         ("--auto --devices 2 --memory lots", 2, "is not an amount of memory"),
         ("--auto --devices 2 --time-limit nan", 2, "the time limit must be"),
         ("--auto", 1, "nothing says how many devices"),
-        ("--auto --devices 2 --hardware Ascend9", 1, "Ascend910B3"),
+        ("--auto --devices 2 --hardware Ascend9", 1, "Ascend910B"),
     ],
 )
 def test_wrong_flags(tmp_path, capsys, flags, status, message):

@@ -3,6 +3,7 @@
 import cProfile
 import dataclasses
 import functools
+import gc
 import itertools
 import logging
 import os
@@ -192,3 +193,16 @@ def test_a_profiler_goes_on_after_a_trace():
         sample(1)
     assert sample.__code__ in [entry.code for entry in profiler.getstats()]
     assert sys.getprofile() is None
+
+
+def test_what_the_cycle_collector_runs_is_no_state():
+    def function(x):
+        return x * len([[] for _ in range(10 * gc.get_threshold()[0])])
+
+    gc.callbacks.append(clock := lambda phase, info: time.perf_counter())
+    try:
+        compiled = specc.jit(function)
+        assert_same(compiled(X), compiled(X))
+    finally:
+        gc.callbacks.remove(clock)
+    assert compiled.cache_info().hits == 1

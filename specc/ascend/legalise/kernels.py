@@ -23,9 +23,9 @@ def can_keep(node: Node, target: Target) -> bool:
     return kernels is None or "float" not in node.input().type_name or "float32" in kernels.ai_core | kernels.ai_cpu
 
 
-def runs_on_ai_cpu(node: Node, target: Target) -> bool:
+def runs_on_ai_cpu(node: Node, is_kept: bool, target: Target) -> bool:
     kernels = _kernels(node, target)
-    return kernels is not None and not _suits_ai_core(kernels, node.input().type_name, target.narrows)
+    return kernels is not None and not _suits_ai_core(kernels, node.input().type_name, target.narrows and not is_kept)
 
 
 def check_kernels(nodes: Sequence[Node], source: Node, target: Target) -> None:

@@ -62,6 +62,16 @@ BROKEN = {
         {"w": normal(16, 16), "k": np.full(16, 2e4, f32)},
         {"x": normal(4, 16)},
     ),
+    "an LSTM's input": (
+        """(float[3,2,8] x) => (float[3,2,2,4] y) { y = LSTM<hidden_size=4, direction="bidirectional">(x, w, r) }""",
+        {"w": 1e-6 * normal(2, 16, 8), "r": normal(2, 16, 4, seed=1)},
+        {"x": 1e7 * normal(3, 2, 8)},
+    ),
+    "a GRU's saturated gates": (
+        "(float[3,2,8] x) => (float[3,1,2,4] y) { y = GRU<hidden_size=4, linear_before_reset=1>(x, w, r) }",
+        {"w": normal(1, 12, 8), "r": normal(1, 12, 4, seed=1)},
+        {"x": normal(3, 2, 8) * f32([[1], [1e9]])},
+    ),
     "a branch": (
         """(float[4,16] x, bool c) => (float[4,16] y) { y = If(c) <
             then_branch = a () => (float[4,16] p) { m = MatMul(x, w)  p = Mul(m, m) },

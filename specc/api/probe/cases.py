@@ -110,6 +110,12 @@ CASES = {
         {"precision": "fp16"},
         {"x": 2e4 * normal(2, 64)},
     ),
+    "scaling": Case(
+        "a product of numbers beyond float16's range is right under the chip's default precision",
+        "(float[16,64] x) => (float[16,64] y) { p = MatMul(x, w) y = Add(p, b) }",
+        {"w": normal(64, 64), "b": 1e6 * normal(64)},
+        inputs={"x": 1e7 * normal(16, 64)},
+    ),
     "lstm": Case(
         "an LSTM has ONNX's gates and activations",
         _RECURRENT.format("LSTM<hidden_size=16>"),

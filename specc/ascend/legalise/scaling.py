@@ -2,19 +2,21 @@
 
 Every other node keeps float32. A node that must be narrowed stays as it is where `Magnitudes` proves that its tensors
 fit. Otherwise each row of its operand is divided by its own largest magnitude first, and the result multiplied by that.
+A recurrent layer cannot be scaled, so the product of its input and weight is taken out of it.
 """
 
 import math
 from collections.abc import Collection, Mapping
 from typing import Any
 
+import numpy as np
 from onnx import TensorProto
 
 from specc.ascend.chips.target import Target
 from specc.ascend.legalise.kernels import can_keep
 from specc.ascend.legalise.magnitudes import Magnitudes
 from specc.ascend.legalise.products import Factor, Product, by_sample, product_of
-from specc.ir.constant import Constant
+from specc.ir.constant import Constant, numpy_type
 from specc.ir.graph import Graph, Node, Value
 from specc.ir.huawei import is_huawei
 from specc.ir.intervals import CHOOSING
@@ -42,6 +44,8 @@ def scale_into_float16(
     for body in (body for node in graph.nodes if node not in spared for body in node.subgraphs):
         kept |= scale_into_float16(body, spared, target)
     scaler = _Scaler(Magnitudes(graph, caches), spared, target)
+    if rewrite(graph, scaler.project_input, {"": target.opset}):
+        scaler = _Scaler(Magnitudes(graph, caches), spared, target)
     if rewrite(graph, scaler.rule, {"": target.opset}) and graph.parent is None:
         remove_dead_nodes(graph)
     graph.refresh()
@@ -87,6 +91,26 @@ class _Scaler:
             self.narrow.update([node, *biases])
             return None
         return self._pool(emit, node) if node.op in _POOLS else self._product(emit, node, product_of(node))
+
+    def project_input(self, emit: Editor, node: Node) -> list[str] | None:
+        """Gives a recurrent layer the product of its input and weight, which it then only selects from.
+
+        The product is clipped to float16's range. Its gates have saturated long before that.
+        """
+        if node.op not in ("GRU", "LSTM") or node in self._spared or not _wide(node.operands[:1]):
+            return None
+        x, weight = node.operands[:2]
+        (steps, rows, features), (directions, gates, _) = lengths(x), lengths(weight)
+        reach = self._magnitudes.peak(x) * self._magnitudes.peak(weight) * features
+        if can_keep(node, self._target) or is_empty(x) or (self._fits(x) and self._fits(weight) and reach <= _HIGHEST):
+            return None
+        width = directions * gates
+        matrices = emit.reshape(x.name, [steps * rows, features]), emit.reshape(weight.name, [width, features])
+        product = emit.op("Gemm", *matrices, transB=1)
+        clipped = emit.op("Min", emit.op("Max", product, emit.like(x, -_HIGHEST)), emit.like(x, _HIGHEST))
+        identity = np.eye(width, dtype=numpy_type(x.dtype)).reshape(directions, gates, width)
+        selector = emit.weight(f"{weight.name}/identity", Constant.of(identity))
+        return emit.again(node, emit.reshape(clipped, [steps, rows, width]), selector)
 
     def _fits(self, value: Value) -> bool:
         peak = self._magnitudes.peak(value)

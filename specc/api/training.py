@@ -20,7 +20,7 @@ from specc.schemas.spec_pb2 import Spec
 from specc.spec.embedded import read_embedded, write_embedded
 from specc.spec.match.layouts import mesh_of
 from specc.spec.training import read_training
-from specc.train.exporters import refuse_folded, restore, warn_of_scalars
+from specc.train.exporters import doubtful_scalars, refuse_folded, restore
 from specc.train.follow import step_spec
 from specc.train.losses import Loss, with_loss
 from specc.train.optimizers import Optimizer, check_number
@@ -91,10 +91,10 @@ def make_step(source: Source, loss: Loss, optimizer: Optimizer, options: Trainin
     if not _has_devices(source, planning):
         planning["devices"] = 1
     weights, refuse_doubts = _restored(source, options)
-    forward = with_loss(weights.source, loss, options.get("loss_of"))
+    forward, scalars = with_loss(weights.source, loss, options.get("loss_of")), doubtful_scalars(weights.model)
 
     def following(plan: Plan, shard_optimizer: bool) -> Step:
-        names = trainable(forward, plan.graph, _listed(options, "freeze"), _listed(options, "train_only"))
+        names = trainable(forward, plan.graph, _listed(options, "freeze"), _listed(options, "train_only"), scalars)
         step, reductions = build_step(forward, plan, names, recipe)
         refuse_doubts({each.input for each in step.description.parameters})
         result = Source(step.model, source.path, is_trained=True)
@@ -137,8 +137,6 @@ def _restored(source: Source, options: TrainingOptions) -> tuple[Weights, Callab
     """Returns the model with its weights restored, and a check that none of those which are trained is in doubt."""
     weights = Weights(source)
     weights.store_constants(_listed(options, "train_only"))
-    if not options.get("train_only"):
-        warn_of_scalars(weights)
     ties = options.get("tie") or {}
     untied = {name for pattern in _listed(options, "untie") for name in weights.untie(pattern)}
     twins = restore(weights, untied, ties)

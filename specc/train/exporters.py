@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Mapping
 import numpy as np
 import onnx
 
-from specc.errors import SpeccError, flag_text, some, warn
+from specc.errors import SpeccError, flag_text, warn
 from specc.ir.constant import Array
 from specc.ir.graph import FLOATS
 from specc.ir.names import fold_repeats, module_path
@@ -72,12 +72,12 @@ def restore(weights: Weights, untied: Collection[str], tied: Collection[str]) ->
     return [pair for pair in twins if {*untied, *tied}.isdisjoint(pair)]
 
 
-def warn_of_scalars(weights: Weights) -> None:
-    """TorchScript's exporter stores a scalar parameter as it does a scalar buffer."""
-    if weights.model.producer_name == "pytorch" and not _parameters(weights.graph):
-        floats = (name for name, tensor in weights.stored.items() if tensor.data_type in FLOATS and not tensor.dims)
-        if scalars := [name for name in floats if not is_anonymous(name)]:
-            warn(f"the scalar {some(scalars)} may be a parameter or a buffer; it is trained if --train-only names it")
+def doubtful_scalars(model: onnx.ModelProto) -> list[str]:
+    """Returns the scalars that may be parameters or buffers, which TorchScript's exporter stores alike."""
+    if model.producer_name != "pytorch" or _parameters(model.graph):
+        return []
+    floats = (tensor.name for tensor in model.graph.initializer if tensor.data_type in FLOATS and not tensor.dims)
+    return [name for name in floats if not is_anonymous(name)]
 
 
 def refuse_folded(weights: Weights, trained: Collection[str], untied: Collection[str]) -> None:

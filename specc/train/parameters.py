@@ -3,7 +3,7 @@
 import fnmatch
 from collections.abc import Sequence
 
-from specc.errors import SpeccError, nearest
+from specc.errors import SpeccError, flag_text, nearest, some
 from specc.ir.graph import FLOATS, Graph, Value
 from specc.ir.source.model import Source
 from specc.train.exporters import exported_constants, exported_parameters, traced_parameters
@@ -19,8 +19,13 @@ _FIRST_SETTING = {
 }
 
 
-def trainable(source: Source, graph: Graph, freeze: Sequence[str], only: Sequence[str]) -> list[str]:
-    """Returns the floating-point initializers that the user chooses. A scalar must be recorded as a parameter."""
+def trainable(
+    source: Source, graph: Graph, freeze: Sequence[str], only: Sequence[str], scalars: Sequence[str]
+) -> list[str]:
+    """Returns the floating-point initializers that the user chooses. A scalar must be recorded as a parameter.
+
+    `scalars` are those that the file leaves in doubt, of which the user must say what they are.
+    """
     proto = source.proto.graph
     stored = [tensor for tensor in proto.initializer if tensor.data_type in FLOATS]
     constants, recorded = exported_constants(proto), exported_parameters(proto)
@@ -38,9 +43,24 @@ def trainable(source: Source, graph: Graph, freeze: Sequence[str], only: Sequenc
     if only:  # a weight's own name makes even a constant a parameter
         chosen = {name for pattern in only for name in matching(pattern, "train")}
         names = {name: name in only or (name in chosen and is_trained) for name, is_trained in names.items()}
-    names |= {name: False for pattern in freeze for name in matching(pattern, "freeze")}
-    names |= dict.fromkeys(running_statistics(graph), False)
-    return [name for name, is_trained in names.items() if is_trained]
+    frozen = {name for pattern in freeze for name in matching(pattern, "freeze")}
+    if not only:
+        _refuse_scalars([name for name in scalars if name not in frozen], graph)
+    frozen.update(running_statistics(graph))
+    return [name for name, is_trained in names.items() if is_trained and name not in frozen]
+
+
+def _refuse_scalars(names: Sequence[str], graph: Graph) -> None:
+    """Raises if the loss depends on a scalar of which the file does not say whether it is a parameter."""
+    values = filter(None, map(graph.values.get, names))
+    if doubtful := [value.name for value in values if value.readers and not is_setting(value)]:
+        every = " ".join(flag_text("--train-only", name) for name in ("*", *doubtful))
+        raise SpeccError(
+            f"the file does not say whether the scalar {some(doubtful)} is a parameter or a buffer",
+            f"for a parameter, give {every}",
+            f"for a buffer, give {' '.join(flag_text('--freeze', name) for name in doubtful)}",
+            place=graph.source.place,
+        )
 
 
 def _matches(pattern: str, name: str) -> bool:

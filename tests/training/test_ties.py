@@ -105,5 +105,7 @@ def test_a_recorded_scalar_is_trained_and_a_folded_function_of_a_parameter_is_re
     assert parameters(recorded(scaled(), ["w", "k"], {})) == {"w", "k"}
     with pytest.raises(specc.SpeccError, match='folded a function of "w" into "k"'):
         parameters(recorded(scaled(), ["w"], {"k": "w"}))
-    with pytest.warns(specc.SpeccWarning, match="'k' may be a parameter or a buffer"):
-        assert parameters(scaled()) == {"w"}
+    with pytest.raises(specc.SpeccError, match=r"(?s)'k' is a parameter or a buffer.*'\*' --train-only k.*--freeze k"):
+        parameters(scaled())
+    assert parameters(scaled(), freeze=["k"]) == {"w"}
+    assert parameters(scaled(), train_only=["*", "k"]) == {"w", "k"}

@@ -51,15 +51,15 @@ def main() -> None:
         wide = stacks.gpt2(Path(folder, "wide.onnx"), 48, width=4096, heads=256)
         few, many = (measure(wide, tp=tp)[0] for tp in (8, 256))
     rows = [
-        (f"48 layers at tp=4, against XLA (JAX {xla['version']})", base, xla["seconds"], 0.1),
-        ("480 layers, against 48", deep, base, 12),
-        ("256 ranks, against 8", many, few, 3),
+        (f"48 layers at tp=4, against XLA (JAX {xla['version']})", base, xla["seconds"]),
+        ("480 layers, against 48", deep, base),
+        ("256 ranks, against 8", many, few),
     ]
-    print("| Compile time | Seconds | Against | Ratio | Target |\n|---|---|---|---|---|")
-    for label, seconds, against, target in rows:
-        print(f"| {label} | {seconds:.2f} | {against:.2f} | {seconds / against:.2f} | {target} |")
+    print("| Compile time | Seconds | Against | Ratio |\n|---|---|---|---|")
+    for label, seconds, against in rows:
+        print(f"| {label} | {seconds:.2f} | {against:.2f} | {seconds / against:.2f} |")
     print(f"\nCollectives in 48 layers: {collectives}; XLA {xla['collectives']}")
-    print(f"specc --help: {min(help_seconds() for _ in range(TURNS)):.2f} s (target 0.2)")
+    print(f"specc --help: {min(help_seconds() for _ in range(TURNS)):.2f} s")
 
 
 if __name__ == "__main__":

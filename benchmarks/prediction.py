@@ -16,7 +16,6 @@ import specc
 
 CASES = {"minilm": {"batch_size": 8, "sequence_length": 128}, "vit_script": {"batch": 2}}
 RUNS = 10
-TARGET = 0.25
 
 
 def command(*arguments):
@@ -41,7 +40,6 @@ def main(names=()):
                 measured = (timing["least_seconds"], timing["median_seconds"])
                 cells = " | ".join(f"{each * 1e3:.1f} ms | {predicted / each - 1:+.0%}" for each in measured)
                 print(f"| {name} | {size} | `--{flag} 2` | {predicted * 1e3:.1f} ms | {cells} |", flush=True)
-    print(f"\nTarget: every error within {TARGET:.0%}.")
 
 
 if __name__ == "__main__":

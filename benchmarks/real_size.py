@@ -35,7 +35,7 @@ def main() -> None:
         flags = f"--tp {options['tp']}" + " --expert-parallel" * ("expert_parallel" in options)
         figures = f"{seconds:.1f} | {len(plan.communications)} | {share:.3f} | {cache / 2**30:.1f} GiB"
         print(f"| {name} | `{flags}` | {figures} |")
-    print("\nTargets: 10 s, and 1.1 times an even share. The cache is of 16 sequences of 4,096 tokens, in float32.")
+    print("\nThe cache is of 16 sequences of 4,096 tokens, in float32.")
 
 
 if __name__ == "__main__":

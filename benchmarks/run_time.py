@@ -21,7 +21,6 @@ import specc
 from specc.runtime.backends.launch import is_launched, mpiexec
 
 TURNS, CALLS_A_TURN = 8, 3
-TARGET = 1.1
 
 
 def sentences(random):
@@ -78,7 +77,7 @@ def measure(name, model, bundle):
 def main(names=()):
     if "SPECC_MODELS" not in os.environ:
         sys.exit(f"set SPECC_MODELS to a folder with {', '.join(f'{name}.onnx' for name in CASES)}")
-    print(f"| Model | Batch | 1 thread | 2 threads | tp=2 | Ratio (target {TARGET}) | Error |\n{'|---' * 7}|")
+    print(f"| Model | Batch | 1 thread | 2 threads | tp=2 | Ratio | Error |\n{'|---' * 7}|")
     for name in names or CASES:
         model = str(Path(os.environ["SPECC_MODELS"]) / f"{name}.onnx")
         with tempfile.TemporaryDirectory() as folder:

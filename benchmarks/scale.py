@@ -42,11 +42,9 @@ def main() -> None:
         copies, repeats, builds = zip(*turns, strict=True)
         size = data.stat().st_size
     seconds, copying, peak = min(builds)[0], min(copies)[0], max(peak for _, peak in builds)
-    print(
-        f"{size / 1e9:.1f} GB at tp=8: {seconds:.1f} s, cp {copying:.1f} s, ratio {seconds / copying:.2f} (target 1.2)"
-    )
+    print(f"{size / 1e9:.1f} GB at tp=8: {seconds:.1f} s, cp {copying:.1f} s, ratio {seconds / copying:.2f}")
     print(f"cp straight after another cp: {min(repeats)[0]:.1f} s, ratio {seconds / min(repeats)[0]:.2f}")
-    print(f"peak resident size: {peak / 2**20:.0f} MiB (target 200)")
+    print(f"peak resident size: {peak / 2**20:.0f} MiB")
 
 
 if __name__ == "__main__":

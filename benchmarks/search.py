@@ -16,14 +16,14 @@ STACKS = {
     "GPT-2 blocks x 48": lambda path: stacks.gpt2(path, 48, batch=8),
     "Llama-70B layers x 80": lambda path: stacks.llama(path, 80, width=8192, heads=64, hidden=28672),
 }
-# The stack, devices, memory, objective, and the target in seconds.
+# The stack, devices, memory and objective.
 CASES = [
-    ("GPT-2 blocks x 48", 8, "32GiB", "latency", 3),
-    ("GPT-2 blocks x 48", 8, "512MiB", "latency", 3),
-    ("GPT-2 blocks x 48", 8, "512MiB", "throughput", 3),
-    ("Llama-70B layers x 80", 64, "64GiB", "latency", 30),
-    ("Llama-70B layers x 80", 64, "16GiB", "latency", 30),
-    ("Llama-70B layers x 80", 64, "16GiB", "throughput", 30),
+    ("GPT-2 blocks x 48", 8, "32GiB", "latency"),
+    ("GPT-2 blocks x 48", 8, "512MiB", "latency"),
+    ("GPT-2 blocks x 48", 8, "512MiB", "throughput"),
+    ("Llama-70B layers x 80", 64, "64GiB", "latency"),
+    ("Llama-70B layers x 80", 64, "16GiB", "latency"),
+    ("Llama-70B layers x 80", 64, "16GiB", "throughput"),
 ]
 
 
@@ -42,14 +42,14 @@ def measure(path, devices, memory, objective):
 
 
 def main():
-    print("| Model | Devices | Memory | Objective | Mesh | Predicted | Gap | CPU time | Target |")
-    print("|---|---|---|---|---|---|---|---|---|")
+    print("| Model | Devices | Memory | Objective | Mesh | Predicted | Gap | CPU time |")
+    print("|---|---|---|---|---|---|---|---|")
     with (
         tempfile.TemporaryDirectory() as folder,
         multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool,
     ):
         paths = {name: build(Path(folder, f"{index}.onnx")) for index, (name, build) in enumerate(STACKS.items())}
-        for name, devices, memory, objective, target in CASES:
+        for name, devices, memory, objective in CASES:
             seconds, mesh, cost, gap = pool.apply(measure, (paths[name], devices, memory, objective))
             cells = (
                 name,
@@ -60,7 +60,6 @@ def main():
                 f"{cost * 1e3:.1f} ms",
                 f"{gap:.1%}",
                 f"{seconds:.1f} s",
-                f"{target} s",
             )
             print("|", " | ".join(map(str, cells)), "|", flush=True)
 

@@ -51,9 +51,8 @@ def trainable(
 
 
 def _refuse_scalars(names: Sequence[str], graph: Graph) -> None:
-    """Raises if the loss depends on a scalar of which the file does not say whether it is a parameter."""
-    values = filter(None, map(graph.values.get, names))
-    if doubtful := [value.name for value in values if value.readers and not is_setting(value)]:
+    """Raises for a scalar of which the file does not say whether it is a parameter, unless it is only a setting."""
+    if doubtful := [name for name in names if not (name in graph.values and is_setting(graph.values[name]))]:
         every = " ".join(flag_text("--train-only", name) for name in ("*", *doubtful))
         raise SpeccError(
             f"the file does not say whether the scalar {some(doubtful)} is a parameter or a buffer",

@@ -1,7 +1,6 @@
 """Published files under each flag. `scripts/test -m opt_in tests/published` fetches and runs them all."""
 
 import json
-import re
 import subprocess
 import sys
 
@@ -12,14 +11,12 @@ from tests.published.files import FILES
 
 pytestmark = pytest.mark.opt_in
 
-# Rounding decides their phases, their activations in 8 bits, or an output near zero.
-MAGNIFYING = ("kokoro", "smollm2_int4", "detector")
 VISION = ("detector", "recogniser", "classifier")
 
 
-def command(*arguments):
+def command(*arguments, status=0):
     done = subprocess.run([sys.executable, "-m", "specc", *map(str, arguments), "--json"], capture_output=True)
-    assert done.returncode == 0, done.stderr.decode()
+    assert done.returncode == status, done.stderr.decode()
     print(done.stderr.decode())
     return json.loads(done.stdout)
 
@@ -34,10 +31,10 @@ def test_it_compiles_verifies_and_runs_under_mpi(tmp_path, name, flags):
         flags += " --fix sr=16000"
     plan = command("compile", model, *flags.split(), "-o", bundle)
     for backend in ("local", "mpi"):
-        proof = command("verify", bundle, "--model", model, "--backend", backend)
-        assert proof["error"] <= 1e-4 or (
-            name in MAGNIFYING and re.search("only inner|near zero", proof["unproved"][0])
-        )
+        # The vocoder's phases magnify the last bit of a sum, which only a split product changes.
+        is_chaotic = name == "kokoro" and any(each["op"] == "AllReduce" for each in plan["collectives"])
+        proof = command("verify", bundle, "--model", model, "--backend", backend, status=4 if is_chaotic else 0)
+        assert "last bit" in proof["unproved"][0] if is_chaotic else proof["error"] <= 1e-4
     if name in VISION and flags == "--dp 2":
         assert plan["collectives"] == []
 

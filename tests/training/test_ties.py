@@ -100,7 +100,7 @@ def test_a_folded_lookup_is_refused_only_if_it_repeats_a_row():
 
 def test_a_recorded_scalar_is_trained_and_a_folded_function_of_a_parameter_is_refused():
     def scaled():
-        return exported("a = MatMul(x, w) y = Mul(a, k)", w=W, k=np.float32(2))
+        return exported("a = MatMul(x, w) e = Exp(k) y = Mul(a, e)", w=W, k=np.float32(2))
 
     assert parameters(recorded(scaled(), ["w", "k"], {})) == {"w", "k"}
     with pytest.raises(specc.SpeccError, match='folded a function of "w" into "k"'):

@@ -31,8 +31,7 @@ def test_it_compiles_verifies_and_runs_under_mpi(tmp_path, name, flags):
         flags += " --fix sr=16000"
     plan = command("compile", model, *flags.split(), "-o", bundle)
     for backend in ("local", "mpi"):
-        # The vocoder's phases magnify the last bit of a sum, which only a split product changes.
-        is_chaotic = name == "kokoro" and any(each["op"] == "AllReduce" for each in plan["collectives"])
+        is_chaotic = (name, flags) == ("kokoro", "--tp 2")  # its vocoder's phases magnify the last bit of a split sum
         proof = command("verify", bundle, "--model", model, "--backend", backend, status=4 if is_chaotic else 0)
         assert "last bit" in proof["unproved"][0] if is_chaotic else proof["error"] <= 1e-4
     if name in VISION and flags == "--dp 2":

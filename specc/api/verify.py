@@ -18,7 +18,7 @@ from specc.bundle.ports import tensor_named
 from specc.errors import Faults, SpeccError, UnprovedError, UsageError, warning_once
 from specc.files import PathLike
 from specc.generate.interface import Interface
-from specc.generate.proof import Teacher, compare_steps, given_tokens, made_tokens
+from specc.generate.proof import Teacher, compare_steps, given_tokens, made_texts
 from specc.ir.source.model import ModelLike, Source, open_model
 from specc.report.text import counted
 from specc.runtime.backend import Backend
@@ -158,18 +158,18 @@ def _verify_steps(
     job, interface, errors, unproved = backend.job, Interface(programs), [], []
     name = interface.decoder.tokens
     for batch in sorted({tensor_named(program.manifest.inputs, name).shape[0].size for program in programs}):
-        teacher, facts = None, None
+        lesson, facts = None, None
         with job.raise_on_all():
             if job.rank == 0:
                 check_fingerprint(source := open_model(model), interface.manifest)
-                given = None if inputs is None else read_inputs(interface.manifest, inputs)
-                tokens = made_tokens(interface, batch) if given is None else given_tokens(interface, given)
-                tokens = tokens[np.arange(batch) % len(tokens)]
-                teacher = Teacher(Edit().source(source), interface, tokens)
-                facts = [tokens, tolerance.of(source)]
+                given = None if inputs is None else given_tokens(interface, read_inputs(interface.manifest, inputs))
+                texts = made_texts(interface, batch) if given is None else [given[np.arange(batch) % len(given)]]
+                used = tolerance.of(source)
+                lesson = Teacher(Edit().source(source), interface).steadiest(texts, used)
+                facts = [lesson.tokens, used]
         with job.abort_on_error():
             tokens, used = job.broadcast(facts, 0)
-        error, doubts = compare_steps(interface, backend, teacher, tokens, used, tolerance.given is not None)
+        error, doubts = compare_steps(interface, backend, lesson, tokens, used, tolerance.given is not None)
         errors.append(error)
         unproved += doubts
     outputs, ranks = {interface.decoder.logits: max(errors)}, len(interface.manifest.ranks)

@@ -1,7 +1,7 @@
 """Comparing a package that is told spans with its source model, which reads the whole text in one call."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,17 +20,19 @@ from specc.runtime.loaded import LoadedProgram, load_intact
 from specc.schemas.bundle_pb2 import Bundle, Tensor
 from specc.verification.compare import ROUNDINGS, DifferenceError
 from specc.verification.equal import Gap, gap, nudged, scale_of
-from specc.verification.evidence import compiled_graph
+from specc.verification.evidence import MARGIN, compiled_graph
 from specc.verification.reference import Reference
 
 _FLIPPED = 0.1  # how far logits may move where dynamic quantisation rounds some activations the other way
+_MOST_TEXTS = 4
 _MOST_TOKENS = 256
 _STEPS = 20  # of one token each, after the prompt
 
 
-def made_tokens(interface: Interface, batch: int) -> Array:
-    length = min(interface.decoder.longest, _MOST_TOKENS)
-    return np.random.default_rng(0).integers(interface.vocabulary, size=(batch, length))
+def made_texts(interface: Interface, batch: int) -> list[Array]:
+    """Returns several batches of random tokens, of which the teacher takes a steady one."""
+    shape = batch, min(interface.decoder.longest, _MOST_TOKENS)
+    return [np.random.default_rng(seed).integers(interface.vocabulary, size=shape) for seed in range(_MOST_TEXTS)]
 
 
 def given_tokens(interface: Interface, feeds: Mapping[str, Array]) -> Array:
@@ -43,56 +45,89 @@ def given_tokens(interface: Interface, feeds: Mapping[str, Array]) -> Array:
     return tokens
 
 
-class Teacher:
-    """The source model. `logits` are those of the last positions of `tokens`, from one call."""
+class Lesson(NamedTuple):
+    """What the source model makes of a text."""
 
-    def __init__(self, source: Source, interface: Interface, tokens: Array) -> None:
+    tokens: Array
+    logits: Array  # of the last positions, from one call
+    rounding: dict[int, float]  # how far the logits after so many tokens move if the source reads the text in steps
+
+
+class Teacher:
+    """The source model."""
+
+    def __init__(self, source: Source, interface: Interface) -> None:
         manifest = interface.manifest
         self._graph = compiled_graph(source, Bundle(fixed=manifest.fixed))
         if not (decoder := interface_of(self._graph)) or decoder.obstacle:
             raise SpeccError("this is not the decoder that the package was made from", place=source.place)
-        self._source, self._decoder, self._tokens, self._empty = source, decoder, tokens, {}
-        for cache in decoder.caches:
+        inputs = [Tensor(name=value.name) for value in self._graph.inputs]
+        whole = Bundle(inputs=inputs, outputs=manifest.outputs, fixed=manifest.fixed)
+        self._decoder = decoder
+        self._reference = Reference(source, whole, Settings(len(usable_cores()), optimize=False))
+
+    def steadiest(self, texts: Iterable[Array], tolerance: float) -> Lesson:
+        """Reads texts until rounding stays well inside the tolerance. On some, a model magnifies it a hundredfold."""
+        lessons: list[tuple[float, Lesson]] = []
+        for lesson in map(self._lesson, texts):
+            lessons.append((max(lesson.rounding.values()), lesson))
+            if lessons[-1][0] * MARGIN <= tolerance:
+                break
+        return min(lessons, key=lambda pair: pair[0])[1]
+
+    def _lesson(self, tokens: Array) -> Lesson:
+        decoder, length, random = self._decoder, tokens.shape[1], np.random.default_rng(0)
+        caches, rounding, ends = self._empty_caches(len(tokens)), {}, _ends(length)
+        logits = np.array(self._run(tokens, 0, caches)[decoder.logits][:, -len(ends) :])
+        for start, end in zip((0, *ends), ends, strict=False):
+            values = self._run(tokens[:, :end], start, caches)
+            caches = {cache.past: values[cache.present] for cache in decoder.caches}
+            if not start:
+                caches = {name: nudged(it, random.integers(-1, 2, it.shape)) for name, it in caches.items()}
+            if length - end < logits.shape[1]:  # some models give only the last position's logits
+                rounding[end] = gap(values[decoder.logits][:, -1:], logits[:, [end - length - 1]], 0).error
+        return Lesson(tokens, logits, rounding)
+
+    def _empty_caches(self, batch: int) -> dict[str, Array]:
+        caches = {}
+        for cache in self._decoder.caches:
             past, present = (self._graph.values[name].dims for name in (cache.past, cache.present))
             heads, features = (evaluate(past[dim] if isinstance(past[dim], int) else present[dim]) for dim in (1, 3))
-            self._empty[cache.past] = np.zeros((len(tokens), heads, cache.window, features))
-        inputs = [Tensor(name=value.name) for value in self._graph.inputs]
-        self._manifest = Bundle(inputs=inputs, outputs=manifest.outputs, fixed=manifest.fixed)
-        self.logits = np.array(self._run(0, tokens.shape[1], self._empty)[decoder.logits][:, -_STEPS - 1 :])
+            caches[cache.past] = np.zeros((batch, heads, cache.window, features))
+        return caches
 
-    def rounding(self, end: int) -> float:
-        """How far the logits after `end` tokens move if the last has a call of its own, and so rounds otherwise."""
-        before, decoder, random = self._run(0, max(end - 1, 1), self._empty), self._decoder, np.random.default_rng(0)
-        caches = {it.past: nudged(x := before[it.present], random.integers(-1, 2, x.shape)) for it in decoder.caches}
-        again = self._run(end - 1, end, caches if end > 1 else self._empty)[decoder.logits]
-        return gap(again, self.logits[:, [end - self._tokens.shape[1] - 1]], 0).error
-
-    def _run(self, start: int, end: int, caches: Mapping[str, Array]) -> Mapping[str, Array]:
-        decoder, tokens = self._decoder, self._tokens[:, start:end]
-        feeds = {decoder.tokens: tokens, decoder.mask: np.ones((len(tokens), end)), **caches}
-        feeds[decoder.positions] = np.broadcast_to(np.arange(start, end), tokens.shape)
+    def _run(self, text: Array, start: int, caches: Mapping[str, Array]) -> Mapping[str, Array]:
+        """Runs the tokens from `start` on, after the `caches` of those before."""
+        decoder, tokens = self._decoder, text[:, start:]
+        feeds = {decoder.tokens: tokens, decoder.mask: np.ones(text.shape), **caches}
+        feeds[decoder.positions] = np.broadcast_to(np.arange(start, text.shape[1]), tokens.shape)
         feeds = {it.name: feeds[it.name].astype(DTYPES[it.type_name]) for it in self._graph.inputs}
-        return Reference(self._source, self._manifest, Settings(len(usable_cores()), optimize=False)).run(feeds).values
+        return self._reference.run(feeds).values
+
+
+def _ends(length: int) -> range:
+    """Returns how many tokens have been read after the prompt, and after each step."""
+    return range(length - min(_STEPS, length // 2), length + 1)
 
 
 def compare_steps(
     interface: Interface,
     backend: Backend[Any],
-    teacher: Teacher | None,
+    lesson: Lesson | None,
     tokens: Array,
     tolerance: float,
     is_strict: bool,
 ) -> tuple[float, list[str]]:
-    """Gives the largest error, and what is not proved. Only process 0 has a teacher.
+    """Gives the largest error, and what is not proved. Only process 0 has the lesson.
 
     The package reads most of the text as a prompt, and the rest a token at a time. `is_strict` makes any
     error beyond the tolerance a difference.
     """
     job, variants, length = backend.job, interface.variants_for(len(tokens)), tokens.shape[1]
     programs = [load_intact(program, backend) for program in interface.programs]
-    ends, found = range(length - min(_STEPS, length // 2), length + 1), dict[int, tuple[Gap, int]]()
+    ends, found = _ends(length), dict[int, tuple[Gap, int]]()
     with job.abort_on_error():
-        wanted = job.broadcast(teacher and teacher.logits, 0)
+        wanted = job.broadcast(lesson and lesson.logits, 0)
         cache = AppendedCache(interface, programs, variants, len(tokens))
         for start, end in zip((0, *ends), ends, strict=False):
             values = cache.extend(tokens[:, start:end].tolist())
@@ -101,8 +136,8 @@ def compare_steps(
     fault, unsteady = "", []
     with job.raise_on_all():
         for end, ((error, cause), rank) in found.items():
-            if teacher and cause and not fault:
-                if not is_strict and error <= _FLIPPED and error <= ROUNDINGS * teacher.rounding(end):
+            if lesson and cause and not fault:
+                if not is_strict and error <= _FLIPPED and error <= ROUNDINGS * lesson.rounding[end]:
                     unsteady.append(end)
                 else:
                     fault = (

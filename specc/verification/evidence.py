@@ -21,7 +21,7 @@ from specc.verification.equal import NEAR_ZERO, gap, is_constant, is_float, nudg
 from specc.verification.reference import Reference, Run
 from specc.verification.samples import BOLD_STYLES, CALM_STYLES, Feeds, Sampler, lengths_text
 
-_MARGIN = 5  # times less than the tolerance, which is what rounding should move an output by at most
+MARGIN = 5  # times less than the tolerance, which is what rounding should move an output by at most
 _ROWS = "rows"  # stands for a run whose inputs were not empty
 _MOST_RUNS = 24  # that succeed, in the search for what is still untested
 
@@ -181,7 +181,7 @@ def _steadied(
 
     def flaws(run: Run) -> tuple[bool, bool, float]:
         moved = unsteadiness(reference, run)
-        return moved * _MARGIN > tolerance, any(_is_faint(run.values[name]) for name in coverage.outputs), moved
+        return moved * MARGIN > tolerance, any(_is_faint(run.values[name]) for name in coverage.outputs), moved
 
     least, shown = flaws(run), coverage.shown_by(run)
     for style in BOLD_STYLES if least[1] else CALM_STYLES:

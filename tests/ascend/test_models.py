@@ -104,4 +104,4 @@ def test_a_published_file_exports_and_verifies(tmp_path, name):
     lengths = {"input_shape": SHAPES[name]} if name in SHAPES else {"max_length": 256}
     exported = compiled(tmp_path, source := FILES[name](), **lengths)
     print(exported, specc.verify(exported.path, source))
-    assert exported.segments and exported.on_host == {"piper": 2, "kokoro": 1}.get(name, 0)
+    assert exported.segments and exported.on_host == {"piper": 3, "kokoro": 1}.get(name, 0)

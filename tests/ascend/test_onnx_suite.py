@@ -1,6 +1,7 @@
 """ONNX's own operator tests. Each is refused with a reason, or gives the source's results from legal segments."""
 
 import contextlib
+import copy
 import re
 import shutil
 import warnings
@@ -13,8 +14,9 @@ from onnx import numpy_helper
 
 import specc
 from specc.runtime.backends.ort import OrtModel, Settings
-from tests.ascend.helpers import export
+from tests.ascend.helpers import SOC, export
 from tests.ascend.rules_of_atc import violations
+from tests.sharding import assert_equal
 
 # Random numbers; and masked scores, where onnxruntime gives the lowest float and the standard -inf.
 INCOMPARABLE = "bernoulli|random|training_dropout|qk_matmul_bias_.d_mask_causal"
@@ -25,7 +27,7 @@ def cases():
     from onnx.backend.test.loader import load_model_tests
 
     for case in load_model_tests(kind="node"):
-        model, given = case.model, case.data_sets[0][0]
+        model, given = copy.deepcopy(case.model), case.data_sets[0][0]
         if "_expanded" in case.name or not all(isinstance(value, np.ndarray | np.generic) for value in given):
             continue
         feeds = {info.name: np.asarray(value) for info, value in zip(model.graph.input, given, strict=False)}
@@ -40,23 +42,23 @@ def cases():
 
 
 @pytest.mark.opt_in
-@pytest.mark.parametrize("opset", [11, 17])
-def test_no_operator_is_silently_changed(tmp_path, opset):
+@pytest.mark.parametrize(("soc", "opset"), [(SOC, 11), (SOC, 17), ("Ascend310P3", 17)])
+def test_no_operator_is_silently_changed(tmp_path, soc, opset):
     warnings.simplefilter("ignore")
     outcomes, wrong = Counter(), {}
     for name, model, feeds in cases():
         shutil.rmtree(tmp_path)
         tmp_path.mkdir()
         try:
-            package = export(tmp_path, [model], opset=opset)
+            package = export(tmp_path, [model], soc=soc, opset=opset)
         except specc.SpeccError as error:
             outcomes["refused"] += 1
             print(name, str(error).splitlines()[0])
             continue
         try:
             assert [text for path in package.glob("segments/*.onnx") for text in violations(path)] == []
-            if not re.search(INCOMPARABLE, name):
-                specc.verify(package, model, feeds)
+            if not re.search(INCOMPARABLE + "|isnan_float16" * (soc != SOC), name):  # a 310P's float16 has no NaN
+                assert_equal(package, model, feeds)
             outcomes["with the host" if list(package.glob("host/*.onnx")) else "exported"] += 1
         except Exception as error:
             wrong[name] = str(error)[:300]

@@ -185,3 +185,16 @@ def test_minilm_verifies_in_the_310p_s_precision(tmp_path, minilm):
     dims = {"batch_size": 2, "sequence_length": 16}
     proof = specc.verify(compiled(tmp_path, minilm, {"tp": 2}, soc=P3, dim=dims).path, minilm)
     assert (proof.tolerance, 1e-4 < proof.error < 3e-3) == (1e-2, True)
+
+
+def test_a_product_of_integers_that_stay_integers_is_exact(tmp_path):
+    codes = np.random.default_rng(0).integers(200, 256, size=(2, 512, 4), dtype=np.uint8)
+    source = model("g (uint8[4,512] x) => (int32[4,4] y) { p = MatMulInteger(x, w)  y = Neg(p) }", w=codes[0])
+    with pytest.warns(specc.SpeccWarning, match="would round them"):
+        package = compiled(tmp_path, source, soc=P3).path
+    assert specc.verify(package, source, {"x": codes[1].T}).error == 0
+
+
+def test_a_node_whose_results_differ_in_rank_is_bounded(tmp_path):
+    text = "g (float[3,5] x, int64[3] t) => (float y, float[3,5] p) { y, p = SoftmaxCrossEntropyLoss(x, t) }"
+    assert specc.verify(compiled(tmp_path, source := model(text), soc=P3).path, source).error < 2e-3

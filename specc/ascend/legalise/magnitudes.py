@@ -83,13 +83,13 @@ class Magnitudes(Intervals):
         if value not in self._rows:
             width = value.dims[-1] if value.rank and has_static_shape(value) else None
             plain = self.peak(value) * math.sqrt(width) if isinstance(width, int) else math.inf
-            self._rows[value] = min(plain, self._row_of_result(value.owner)) if value.owner and width else plain
+            proved = self._row_of_result(value.owner, width) if value.owner and isinstance(width, int) else plain
+            self._rows[value] = min(plain, proved)
         return self._rows[value]
 
-    def _row_of_result(self, node: Node) -> float:
-        if node.domain or not node.operands or not all(map(has_static_shape, (*node.operands, node.results[0]))):
+    def _row_of_result(self, node: Node, width: int) -> float:
+        if node.domain or not node.operands or not all(map(has_static_shape, node.operands)):
             return math.inf
-        width = lengths(node.results[0])[-1]
 
         def row(value: Value) -> float:
             return self._row_length(value) if value.dims[-1:] == (width,) else self.peak(value) * math.sqrt(width)

@@ -8,7 +8,8 @@ from onnx import TensorProto
 
 from specc.ir.constant import bits_of, numpy_type
 from specc.ir.graph import FLOATS, Node, Value
-from specc.ir.schema import CONTRIB
+from specc.ir.roles import MOVING
+from specc.ir.schema import CONTRIB, SPECC
 from specc.ir.write import write_attributes
 from specc.layout.size import product
 from specc.passes.decompose.codes import Blocks, Rows, array_of, codes_of, lowest_of, unpacked
@@ -168,8 +169,22 @@ def _operands(emit: Editor, node: Node, left: Sequence[int], right: Sequence[int
     return first, _centred(emit, node, right[0], right[1], rank - 1 if is_conv else 0)
 
 
+def _becomes_float(total: Value) -> bool:
+    """Tells whether a sum of integers is only moved and added to until it is cast to a float, so that it may round."""
+
+    def passes(node: Node, operand: int) -> bool:
+        if node.op == "Cast" and node.output().dtype in FLOATS:
+            return True
+        keeps_sums = node.domain == SPECC or node.op == "Add" or (node.op in MOVING and operand == 0)
+        return keeps_sums and all(map(_becomes_float, node.results))
+
+    return not total.is_graph_output() and all(passes(*use) for use in total.readers)
+
+
 @decomposition("MatMulInteger", "ConvInteger")
 def _integer(emit: Editor, node: Node) -> str:
+    if not _becomes_float(node.output()):
+        raise UnsupportedError("gives integers that are used as such, and a product of floats would round them")
     return emit.op("Cast", _integer_product(emit, node, *_operands(emit, node, (0, 2), (1, 3))), to=TensorProto.INT32)
 
 

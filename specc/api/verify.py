@@ -70,6 +70,10 @@ class _Tolerance(NamedTuple):
             return self.given
         return HALF_TOLERANCE if self.is_narrowed else default_tolerance(source.proto)
 
+    def of_samples(self, source: Source) -> float:
+        """Returns what rounding should move the source by less than. A chip's coarser rounding is magnified as much."""
+        return min(self.of(source), default_tolerance(source.proto))
+
 
 @warning_once()
 def verify(
@@ -164,9 +168,8 @@ def _verify_steps(
                 check_fingerprint(source := open_model(model), interface.manifest)
                 given = None if inputs is None else given_tokens(interface, read_inputs(interface.manifest, inputs))
                 texts = made_texts(interface, batch) if given is None else [given[np.arange(batch) % len(given)]]
-                used = tolerance.of(source)
-                lesson = Teacher(Edit().source(source), interface).steadiest(texts, used)
-                facts = [lesson.tokens, used]
+                lesson = Teacher(Edit().source(source), interface).steadiest(texts, tolerance.of_samples(source))
+                facts = [lesson.tokens, tolerance.of(source)]
         with job.abort_on_error():
             tokens, used = job.broadcast(facts, 0)
         error, doubts = compare_steps(interface, backend, lesson, tokens, used, tolerance.given is not None)
@@ -238,6 +241,7 @@ class _Trials:
         self.has_all_ranks, self.can_force = has_all_ranks, can_force
         self.settings = Settings(len(usable_cores()), optimize=False)
         self.tolerance, self.is_strict = tolerance.of(source), tolerance.given is not None
+        self.steady = tolerance.of_samples(source)
         self.unproved: list[str] = []
 
     def made(self, dim: Mapping[str, int], microbatches: int) -> Iterator[tuple[int, Trial]]:
@@ -248,7 +252,7 @@ class _Trials:
                 {manifest.batch: (microbatches + 1) * row_unit(manifest)} if microbatches > 1 and manifest.batch else {}
             )
             sampler, coverage = Sampler(graph, manifest, rows | dict(dim)), Coverage(graph, manifest, reference)
-            runs = telling_runs(sampler, manifest, reference, coverage, self.tolerance)
+            runs = telling_runs(sampler, manifest, reference, coverage, self.steady)
             yield from self._trials(index, source, runs, coverage)
 
     def given(self, inputs: Inputs) -> Iterator[tuple[int, Trial]]:
@@ -266,7 +270,7 @@ class _Trials:
         if coverage.has_rows and coverage.constant_outputs:
             with suppress(SpeccError):  # the source may run on nothing that is made for it
                 sampler = Sampler(graph, manifest, lengths_of(manifest, feeds))
-                made = telling_runs(sampler, manifest, reference, coverage, self.tolerance)
+                made = telling_runs(sampler, manifest, reference, coverage, self.steady)
         yield from self._trials(index, source, [run, *made], coverage, given=feeds)
 
     def _trials(

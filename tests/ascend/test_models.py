@@ -105,3 +105,12 @@ def test_a_published_file_exports_and_verifies(tmp_path, name):
     exported = compiled(tmp_path, source := FILES[name](), **lengths)
     print(exported, specc.verify(exported.path, source))
     assert exported.segments and exported.on_host == {"piper": 3, "kokoro": 1}.get(name, 0)
+
+
+@pytest.mark.filterwarnings("ignore::specc.SpeccWarning")
+@pytest.mark.parametrize("name", ["recogniser", "classifier", "magika", "silero", "smollm2_fp32", "smollm2_int4"])
+def test_a_published_file_verifies_in_the_310p_s_precision(tmp_path, name):
+    lengths = {"input_shape": SHAPES[name]} if name in SHAPES else {"max_length": 256}
+    exported = compiled(tmp_path, source := FILES[name](), soc="Ascend310P3", **lengths)
+    print(name, proof := specc.verify(exported.path, source))
+    assert (exported.on_host, proof.tolerance) == (0, 1e-2)

@@ -59,15 +59,15 @@ class StateWatcher:
     @contextmanager
     def watching(self) -> Iterator[None]:
         profiler: Any = sys.getprofile()
-        sys.setprofile(self._on_event)
-        try:
-            with collector_paused():  # a collection runs finalisers and callbacks, which are no part of the trace
+        with collector_paused():  # a collection runs finalisers and callbacks, which are no part of the trace
+            sys.setprofile(self._on_event)
+            try:
                 yield
-        finally:
-            if hasattr(profiler, "enable"):  # cProfile's hook cannot be set from Python
-                profiler.enable()
-            else:
-                sys.setprofile(profiler)
+            finally:
+                if hasattr(profiler, "enable"):  # cProfile's hook cannot be set from Python
+                    profiler.enable()
+                else:
+                    sys.setprofile(profiler)
 
     def state(self, changed_argument: str) -> State:
         """A function that changes its state, as a draw from a random generator does, must run for every call."""

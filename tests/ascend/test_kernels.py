@@ -28,7 +28,7 @@ def test_a_precision_that_leaves_no_kernel_is_refused(tmp_path, soc):
 
 
 def test_a_convolution_that_a_rewrite_writes_needs_its_kernel_too(tmp_path):
-    text = "g (uint8[1,1,4,4] x) => (int32[1,1,3,3] y) { y = ConvInteger(x, w) }"
+    text = "g (uint8[1,1,4,4] x) => (float[1,1,3,3] y) { i = ConvInteger(x, w)  y = Cast<to=1>(i) }"
     with pytest.raises(specc.SpeccError, match="needs Conv, which has no kernel for float32"):
         compiled(tmp_path, model(text, w=np.ones((1, 1, 2, 2), np.uint8)), soc="Ascend310P3", precision="origin")
 

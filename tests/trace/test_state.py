@@ -197,7 +197,9 @@ def test_a_profiler_goes_on_after_a_trace():
 
 def test_what_the_cycle_collector_runs_is_no_state():
     def function(x):
-        return x * len([[] for _ in range(10 * gc.get_threshold()[0])])
+        cycle = [[] for _ in range(10_000)]
+        cycle.append(cycle)
+        return x * len(cycle)
 
     gc.callbacks.append(clock := lambda phase, info: time.perf_counter())
     try:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 
-from specc.bundle.read import DTYPES, MANIFEST
+from specc.bundle.read import DTYPES, MANIFEST, read_graph
 from specc.errors import SpeccError
 from specc.ir.constant import Array
 from specc.schemas.bundle_pb2 import Bundle
@@ -41,6 +41,10 @@ class Segment:
     weights: tuple[StoredWeight, ...] = field(default=(), kw_only=True)
     is_random: bool = field(default=False, kw_only=True)  # each use of it needs a generator of its own
     salt: int | None = field(default=None, kw_only=True)  # for its pinned seeds; with none, they stay as they are
+
+    def proto(self) -> onnx.ModelProto:
+        """Returns the model. One that is a file is read anew, without its external data."""
+        return read_graph(self.folder, self.model.name) if isinstance(self.model, Path) else self.model
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,9 @@ their last bit. And a branch that no sample takes is forced.
 import copy
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 import onnx
 
-from specc.bundle.read import read_graph
 from specc.ir.source.model import Source
 from specc.ir.source.walk import all_nodes, every_node
 from specc.runtime.schedule import Program, Schedule, ScheduleStep, Segment
@@ -41,7 +39,7 @@ class Edit:
     def _step(self, step: ScheduleStep) -> ScheduleStep:
         if not isinstance(step, Segment):
             return step
-        model = read_graph(step.folder, step.model.name) if isinstance(step.model, Path) else step.model
+        model = step.proto()
         rounds, forced = any(_accuracy_levels(model)), self._apply(model)
         self.forced.update(forced)
         return replace(step, model=model) if rounds or forced else step

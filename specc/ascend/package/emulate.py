@@ -12,7 +12,6 @@ from onnx import TensorProto
 from specc.ascend.chips.socs import family_of
 from specc.ascend.legalise.precision import FLOAT16_MAX, in_float32, widened
 from specc.ascend.package.read import PackagedProgram, PackagedSegment, atc_segments, segment_file
-from specc.bundle.read import read_graph
 from specc.errors import UsageError, warn
 from specc.files import inside
 from specc.ir.constant import Array
@@ -72,7 +71,9 @@ class ChipRunner(OrtRunner):
             raise UsageError("float16 is emulated for an Ascend package that runs on onnxruntime")
         if not isinstance(segment.model, Path):  # it was edited, and so is not the file that other steps share
             emulated = self._emulate(segment)
-        elif (emulated := self._emulated.get(segment.model)) is None:
+        elif segment.model in self._emulated:
+            emulated = self._emulated[segment.model]
+        else:
             emulated = self._emulated[segment.model] = self._emulate(segment)
         if emulated is None:
             return super().load(segment)
@@ -94,8 +95,7 @@ class ChipRunner(OrtRunner):
         """Returns `None` for a segment in which the chip rounds nothing."""
         if segment.entry.is_on_host or not segment.entry.inputs:
             return None
-        model = read_graph(segment.folder, segment.model.name) if isinstance(segment.model, Path) else segment.model
-        chip = _chip_for(segment, self._in_float16)
+        model, chip = segment.proto(), _chip_for(segment, self._in_float16)
         if chip.narrow_type == TensorProto.FLOAT and not _has_float16(model):
             return None
         emulation, self.has_rounded = _Emulation(Source(model, segment.folder / "segment"), chip), True

@@ -49,7 +49,7 @@ class Text:
             fix = "give --tokenizer a tokenizer.json, its folder or hf://owner/repo; or give --token-ids"
             raise SpeccError(f"there is no tokenizer: no {TOKENIZER} lay beside the model", fix, place=self._place)
         _require("tokenizers")
-        return Tokenizer(self._files)
+        return Tokenizer(self._files, self._config)
 
     @cached_property
     def template(self) -> ChatTemplate | None:

@@ -26,12 +26,12 @@ def named_tokens(config: Mapping[str, Any]) -> dict[str, str]:
 
 
 class Tokenizer:
-    """Turns text into ids, and ids into text. It needs the `tokenizers` library."""
+    """Turns text into ids, and ids into text. `config` is what `tokenizer_config` reads from the files."""
 
-    def __init__(self, files: TextFiles) -> None:
+    def __init__(self, files: TextFiles, config: Mapping[str, Any]) -> None:
         import tokenizers
 
-        text, config = read_text(files, TOKENIZER), tokenizer_config(files)
+        text = read_text(files, TOKENIZER)
         self._splits_special = bool(config.get("split_special_tokens"))
         try:
             editable = tokenizers.Tokenizer.from_str(text)

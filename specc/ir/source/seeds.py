@@ -24,17 +24,14 @@ def is_random(model: onnx.ModelProto) -> bool:
     return bool(_drawing(every_node(model)))
 
 
-def salted(model: onnx.ModelProto, salt: int) -> onnx.ModelProto:
-    """Returns a copy of the model with the salt mixed into each pinned seed. The user's own seeds stay."""
-    copy = onnx.ModelProto()
-    copy.CopyFrom(model)
-    for node in _drawing(every_node(copy)):
+def salt_seeds(model: onnx.ModelProto, salt: int) -> None:
+    """Mixes the salt into each pinned seed, in place. The user's own seeds stay."""
+    for node in _drawing(every_node(model)):
         for seed in (attribute for attribute in node.attribute if attribute.name == "seed"):
             number = helper.get_attribute_value(seed)
             # The bundles of earlier releases have no marks, but their seeds follow from the names in the same way.
             if seed.doc_string == _PINNED or number == _named("".join(node.output[:1]).removesuffix("/local")):
                 seed.CopyFrom(_attribute(node, xxhash.xxh3_64_intdigest(str(int(number)).encode(), salt) % _SEEDS))
-    return copy
 
 
 def seeded(model: onnx.ModelProto) -> onnx.ModelProto:

@@ -20,7 +20,7 @@ from specc.bundle.arrays import is_custom
 from specc.errors import OutsideError, SpeccError
 from specc.ir.constant import Array, onnx_type, to_bytes
 from specc.ir.schema import parse_type
-from specc.ir.source.seeds import salted
+from specc.ir.source.seeds import salt_seeds
 from specc.passes.widen import widen
 from specc.runtime.backend import Bound, Buffers, Call, HostValue, Stretch
 from specc.runtime.backends.huawei import with_plain_bodies
@@ -213,7 +213,8 @@ class OrtRunner:
     def _session(self, segment: Segment) -> OrtModel:
         model, settings = segment.model, replace(self._next_settings(), is_random=segment.is_random)
         if segment.is_random and segment.salt is not None:
-            model = salted(_editable(model), segment.salt)
+            model = _editable(model)
+            salt_seeds(model, segment.salt)
         return OrtModel(model, None if isinstance(model, Path) else segment.folder, settings, segment.name)
 
     def _next_settings(self) -> Settings:

@@ -115,7 +115,7 @@ class _Bodies:
         reducing = self._reducing(path)
         for node, rule in self.rules.items():
             taken = tuple(index for index, value in enumerate(node.reads) if value in partial)
-            if taken and (node in path.nodes or taken not in (*rule.linear, *[(0,)] * rule.moves)):
+            if taken and (node in path.nodes or taken not in rule.linear_operands):
                 return False
             if taken and not rule.moves and not scales_safely(node, taken):
                 return False

@@ -142,6 +142,11 @@ class Rule:
         reduced = (index for index, loop in enumerate(self.loops) if loop.kind is Kind.REDUCED)
         return frozenset(reduced if self.in_float64 else ())
 
+    @property
+    def linear_operands(self) -> tuple[tuple[int, ...], ...]:
+        """The sets of operands that may stay partial sums: those of `linear`, and the one that `moves` passes on."""
+        return (*self.linear, (0,)) if self.moves else self.linear
+
     def partial_dtype(self, dtype: int) -> int:
         """Returns the type that a result of type `dtype` has while it is partial."""
         return TensorProto.DOUBLE if self.in_float64 else widened(dtype) if self.in_float32 else dtype

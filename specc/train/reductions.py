@@ -199,7 +199,7 @@ class _Walk:
         is_understood = self.batch == 1 or keeps_rows_apart(node, rule, self.batch, self.layouts)
         if not is_understood or any(value in self.layouts for value in node.results):
             raise parts_refused(f"{node.origin!r} gives each row what {source!r} has found over all rows")
-        if not any(slots.keys() <= set(group) for group in (*rule.linear, *[(0,)] * rule.moves)):
+        if not any(slots.keys() <= set(group) for group in rule.linear_operands):
             raise parts_refused(f"{node.origin!r} is not linear in what {source!r} adds up over all rows")
         self._estimates.update(dict.fromkeys(node.results, source))
         is_addition = any(len(group) > 1 for group in rule.linear)

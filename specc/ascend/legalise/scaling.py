@@ -87,7 +87,8 @@ class _Scaler:
         followers = [it for it, _ in node.output().readers if it.op in _FUSED and _has_one_variable(it)]
         biases = [it for it in followers if it not in self._spared and self._is_bias(it)]
         is_fused_safely = node.op in _POOLS or biases == followers
-        if is_fused_safely and all(map(self._fits, [*node.operands[:2], node.output()])) and self._has_small_bias(node):
+        fits = all(map(self._fits, [*node.operands[:2], node.output()])) and all(map(self._is_small, node.operands[2:]))
+        if is_fused_safely and fits:
             self.narrow.update([node, *biases])
             return None
         return self._pool(emit, node) if node.op in _POOLS else self._product(emit, node, product_of(node))
@@ -116,13 +117,11 @@ class _Scaler:
         peak = self._magnitudes.peak(value)
         return peak == 0 or _LOWEST <= peak <= _HIGHEST
 
-    def _has_small_bias(self, node: Node) -> bool:
-        return all(self._fits(it) and self._magnitudes.peak(it) <= _LARGEST_BIAS for it in node.operands[2:])
+    def _is_small(self, addend: Value) -> bool:
+        return self._fits(addend) and self._magnitudes.peak(addend) <= _LARGEST_BIAS
 
     def _is_bias(self, node: Node) -> bool:
-        addends = [value for value in node.operands if value.from_weights]
-        is_small = all(self._fits(it) and self._magnitudes.peak(it) <= _LARGEST_BIAS for it in addends)
-        return node.op == "Add" and is_small
+        return node.op == "Add" and all(self._is_small(value) for value in node.operands if value.from_weights)
 
     def _pool(self, emit: Editor, node: Node) -> str:
         scaled, scale = _scaled_rows(emit, by_sample(node.input()), _BEST_PEAK)

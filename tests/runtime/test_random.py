@@ -1,6 +1,5 @@
 """Random operators without a seed draw afresh in each session, and alike on all its ranks."""
 
-import json
 import threading
 
 import numpy as np
@@ -9,6 +8,7 @@ import pytest
 
 import specc
 from specc.cli import main
+from tests.runtime.bundles import edit_manifest
 from tests.sharding import model
 
 pytestmark = pytest.mark.filterwarnings("ignore::specc.SpeccWarning")
@@ -89,8 +89,7 @@ def test_a_bundle_without_marks_draws_afresh(tmp_path):
         for attribute in (attribute for node in rank.graph.node for attribute in node.attribute):
             attribute.ClearField("doc_string")
         onnx.save(rank, path)
-    manifest = json.loads((folder / "manifest.json").read_text())
-    (folder / "manifest.json").write_text(json.dumps(manifest | {"graphs": []}))
+    edit_manifest(folder, lambda manifest: manifest.update(graphs=[]))
     assert_afresh(folder)
 
 

@@ -1,11 +1,10 @@
 """Padding and microbatches, which need the rows of a batch to be independent."""
 
-import json
-
 import numpy as np
 import pytest
 
 import specc
+from tests.runtime.bundles import edit_manifest
 from tests.sharding import model, values
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(stops at|runs replicated)")
@@ -89,8 +88,7 @@ def test_a_far_end_of_a_slice_bounds_the_batch(tmp_path):
 def test_a_bundle_without_proof_runs_its_batch_whole(tmp_path):
     """The first release took the rows of a triangle for independent."""
     folder = specc.compile(model("g (float[N,4] x) => (float[N,4] y) { y = Trilu(x) }"), tmp_path / "b", devices=1).path
-    manifest = json.loads((folder / "manifest.json").read_text())
-    (folder / "manifest.json").write_text(json.dumps(manifest | {"batch": "N"}))
+    edit_manifest(folder, lambda manifest: manifest.update(batch="N"))
     with pytest.warns(specc.SpeccWarning, match="runs whole"):
         (y,) = specc.Session(folder).run(None, {"x": values((4, 4))}, microbatches=2)
     np.testing.assert_array_equal(y, np.triu(values((4, 4))))

@@ -23,7 +23,7 @@ def measure(model: Path, scratch: Path, **options) -> tuple[str, str]:
     specc.verify(specc.compile(model, scratch / "bundle", tp=RANKS, **options), model)
     plan = make_plan(model, tp=RANKS, **options)
     separate = [each for each in plan.communications if not each.joins]
-    inner = Counter(each.step.op for each in separate if not _is_lookup(plan, each.value.owner))
+    inner = Counter(each.step.op for each in separate if not _is_lookup(plan, each.value.producer()))
     text = ", ".join(f"{count / LAYERS:g} {op}" for op, count in inner.items())
     share = plan.weight_bytes().max() * RANKS / sum(value.nbytes for value in plan.graph.weights())
     return text or f"{len(separate)} in all", f"{share:.2f}"
@@ -31,7 +31,7 @@ def measure(model: Path, scratch: Path, **options) -> tuple[str, str]:
 
 def _is_lookup(plan, node) -> bool:
     while node in plan.shardings.carried:
-        node = node.input(plan.shardings.carried[node][0]).owner
+        node = node.input(plan.shardings.carried[node][0]).producer()
     return plan.shardings.rules[node].lookup is not None
 
 

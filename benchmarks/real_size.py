@@ -11,7 +11,7 @@ import stacks
 
 from specc.api.planning import make_plan
 from specc.cost.work import WorkCounter
-from specc.ir.decoder import decoder_of
+from specc.decoder.caches import decoder_of
 
 CASES = [
     ("Llama-70B, packed int4 QKV", stacks.llama_70b_int4, {"tp": 8}),

@@ -9,8 +9,8 @@ import onnx
 from onnx import TensorProto, helper
 
 from specc.ir.builder import Builder
-from specc.ir.constant import stored_bytes
 from specc.ir.schema import CONTRIB
+from specc.source.constant import stored_bytes
 
 _OPSET = 20
 _BLOCK = 1 << 24

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import onnx
 
 from specc.converters.ir11_devices import Holders, axes_of, read_holders
-from specc.converters.losses import Losses
+from specc.converters.lost_details import LostDetails
 from specc.errors import Faults, SpeccError, nearest
 from specc.ir.graph import Call, Graph, Node, Value
 from specc.layout.mesh import Axis
@@ -37,7 +37,7 @@ def has_fields(model: onnx.ModelProto) -> bool:
     return bool(model.configuration) or any(node.device_configurations for node in nodes)
 
 
-def to_spec(graph: Graph, losses: Losses) -> pb.Spec:
+def to_spec(graph: Graph, losses: LostDetails) -> pb.Spec:
     model, place = graph.source.proto, f"{graph.source.place}: IR 11"
     configuration = _configuration(model, place, losses)
     losses.add(
@@ -70,7 +70,7 @@ def to_spec(graph: Graph, losses: Losses) -> pb.Spec:
     return spec
 
 
-def _configuration(model: onnx.ModelProto, place: str, losses: Losses) -> onnx.DeviceConfigurationProto:
+def _configuration(model: onnx.ModelProto, place: str, losses: LostDetails) -> onnx.DeviceConfigurationProto:
     if not model.configuration:
         raise SpeccError("nodes have device configurations, but the model declares none", place=place)
     first, *others = model.configuration
@@ -164,7 +164,7 @@ def _read_size(simple: onnx.SimpleShardedDimProto, value: Value, axis: int, is_a
 
 
 def _pipeline(
-    entries: Sequence[_Entry], devices: int, place: str, losses: Losses
+    entries: Sequence[_Entry], devices: int, place: str, losses: LostDetails
 ) -> tuple[dict[int | None, int], Axis]:
     """The stage that each `pipeline_stage` becomes, and the axis along which the stages lie."""
     given = sorted({entry.stage for entry in entries if entry.stage is not None})
@@ -201,7 +201,7 @@ def _lie_along(axis: Axis, entries: Iterable[_Entry], stages: dict[int | None, i
     )
 
 
-def _annotation(entry: _Entry, node: Node | Call | None, losses: Losses) -> pb.NodeAnnotation:
+def _annotation(entry: _Entry, node: Node | Call | None, losses: LostDetails) -> pb.NodeAnnotation:
     """Tensors that the node does not list stay open."""
     sides: dict[str, list[tuple[str, Value]]] = {}
     if isinstance(node, Call):

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import onnx
 
 from specc.converters.ir11_devices import write_holders
-from specc.converters.losses import Losses
+from specc.converters.lost_details import LostDetails
 from specc.ir.graph import Value
 from specc.layout.cut import factors
 from specc.layout.layout import Layout
@@ -27,7 +27,7 @@ def clear_fields(model: onnx.ModelProto) -> None:
         del node.device_configurations[:]
 
 
-def write_fields(model: onnx.ModelProto, plan: Plan, losses: Losses) -> None:
+def write_fields(model: onnx.ModelProto, plan: Plan, losses: LostDetails) -> None:
     """`model` is a copy of the plan's source."""
     clear_fields(model)
     model.ir_version = max(model.ir_version, _IR_VERSION)
@@ -50,13 +50,13 @@ def write_fields(model: onnx.ModelProto, plan: Plan, losses: Losses) -> None:
                 "the nodes of an inlined function or branch, and canonicalised ones, get no IR 11 fields", node.name
             )
     for action in plan.actions:
-        if isinstance(action, Reshard) and action.source.value.owner is None:
+        if isinstance(action, Reshard) and action.source.value.producer() is None:
             losses.add(
                 "IR 11 says how nodes read these inputs and weights, not how they are given", action.source.value.name
             )
 
 
-def _layouts(compute: Compute, plan: Plan, losses: Losses) -> Iterator[tuple[Value, Layout]]:
+def _layouts(compute: Compute, plan: Plan, losses: LostDetails) -> Iterator[tuple[Value, Layout]]:
     found: dict[Value, set[Layout]] = {}
     for value, tensor in data_operands(compute.node, compute.rule):
         found.setdefault(value, set()).add(compute.rule.layout(tensor, compute.assignment))

@@ -6,7 +6,7 @@ from typing import Any
 
 from google.protobuf import message
 
-from specc.converters.losses import Losses
+from specc.converters.lost_details import LostDetails
 from specc.errors import Faults, SpeccError
 from specc.schemas import mindspore_pb2 as ms
 from specc.spec.text.item import Item, quoted
@@ -54,7 +54,7 @@ def is_json_form(document: Item) -> bool:
     return isinstance(document.value, dict) and bool(document.value.keys() & {_STAGE, _OPERATORS, _PARAMETERS})
 
 
-def from_binary(content: bytes, name: str, losses: Losses) -> StrategyFile:
+def from_binary(content: bytes, name: str, losses: LostDetails) -> StrategyFile:
     try:
         proto = ms.ParallelStrategyMap.FromString(content)
     except message.DecodeError:
@@ -76,7 +76,7 @@ def from_binary(content: bytes, name: str, losses: Losses) -> StrategyFile:
     return from_json(Item.of({_OPERATORS: operators, _PARAMETERS: parameters}, name), losses)
 
 
-def from_json(document: Item, losses: Losses) -> StrategyFile:
+def from_json(document: Item, losses: LostDetails) -> StrategyFile:
     file, faults = StrategyFile(), Faults()
     for section, content in document.entries("a strategy file", "{...}").items():
         if section not in (_OPERATORS, _PARAMETERS):
@@ -162,7 +162,7 @@ def _read_operator(key: str, item: Item) -> StoredOperator:
     return StoredOperator(cuts, entries["stage"].number(f"the stage of {quoted(key)}", least=0), item.place)
 
 
-def _read_parameter(name: str, item: Item, losses: Losses) -> StoredParameter:
+def _read_parameter(name: str, item: Item, losses: LostDetails) -> StoredParameter:
     entries, what = _required(name, item, "dev_matrix", "tensor_map"), f"the tensor map of {quoted(name)}"
     for key, loss in _UNREAD.items():
         if key in entries and entries[key].value not in ([], "0"):

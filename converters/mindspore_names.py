@@ -49,9 +49,11 @@ def primitive_of(node: Node) -> str:
 
 def scales_a_layer_norm(reader: Reader) -> bool:
     """Whether it is the Mul of a LayerNorm that an exporter wrote out: (x - mean) / deviation * scale."""
-    owners = [value.owner for value in reader.node.operands if value is not reader.value and reader.node.op == "Mul"]
+    owners = [
+        value.producer() for value in reader.node.operands if value is not reader.value and reader.node.op == "Mul"
+    ]
     for op, operand in (("Div", 0), ("Sub", 1)):
-        owners = [owner.input(operand).owner for owner in owners if owner and owner.op == op]
+        owners = [owner.input(operand).producer() for owner in owners if owner and owner.op == op]
     return any(owner and owner.op == "ReduceMean" for owner in owners)
 
 
@@ -66,7 +68,7 @@ def readers_of(parameter: Value) -> Iterator[Reader]:
     """Looks through casts and transposes, which exporters put between a weight and its layer."""
     pending = [(parameter, tuple(range(parameter.rank)))]
     for value, order in pending:
-        for node in dict.fromkeys(use.node for use in value.readers):
+        for node in dict.fromkeys(use.node for use in value.uses()):
             if node.op not in _PASSING:
                 yield Reader(node, parameter, value, order)
             elif node.op == "Transpose":

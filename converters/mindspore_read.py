@@ -4,7 +4,7 @@ import glob
 import math
 from collections.abc import Iterator
 
-from specc.converters.losses import Losses
+from specc.converters.lost_details import LostDetails
 from specc.converters.mindspore_file import StoredOperator, StoredParameter, StrategyFile
 from specc.converters.mindspore_names import Reader, is_bias, onnx_operators, readers_of, scales_a_layer_norm
 from specc.errors import Faults, SpeccError, nearest
@@ -18,7 +18,7 @@ from specc.spec.text.item import quoted
 from specc.spec.validate import check_ranks
 
 
-def to_spec(file: StrategyFile, graph: Graph, name: str, losses: Losses) -> pb.Spec:
+def to_spec(file: StrategyFile, graph: Graph, name: str, losses: LostDetails) -> pb.Spec:
     if not file.operators and not file.parameters:
         raise SpeccError("the strategy file holds no operator and no parameter", place=name)
     spec, faults = pb.Spec(), Faults()
@@ -63,7 +63,9 @@ def _stage_devices(file: StrategyFile, name: str) -> int:
     return counts[0] if counts else 0
 
 
-def _node_annotations(key: str, operator: StoredOperator, graph: Graph, losses: Losses) -> Iterator[pb.NodeAnnotation]:
+def _node_annotations(
+    key: str, operator: StoredOperator, graph: Graph, losses: LostDetails
+) -> Iterator[pb.NodeAnnotation]:
     splits = [(key[:at], key[at + 1 :]) for at, character in enumerate(key[:100]) if character == "_"]
     op, parameter = next((split for split in splits if split[1] in graph.values), ("", ""))
     if not parameter:

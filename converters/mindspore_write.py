@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from specc.converters.losses import Losses
+from specc.converters.lost_details import LostDetails
 from specc.converters.mindspore_file import StoredOperator, StoredParameter, StrategyFile
 from specc.converters.mindspore_names import Reader, is_bias, primitive_of, readers_of, scales_a_layer_norm
 from specc.errors import SpeccError
@@ -26,7 +26,7 @@ class _Use(NamedTuple):
     layout: Layout
 
 
-def from_plan(plan: Plan, losses: Losses) -> StrategyFile:
+def from_plan(plan: Plan, losses: LostDetails) -> StrategyFile:
     if plan.stage_axis.span != plan.mesh.devices:
         raise SpeccError("MindSpore has each pipeline stage on neighbouring ranks", 'put "pp" first in the mesh')
     uses = list(_parameter_uses(plan, losses))
@@ -40,7 +40,7 @@ def from_plan(plan: Plan, losses: Losses) -> StrategyFile:
     return file
 
 
-def _parameter_uses(plan: Plan, losses: Losses) -> Iterator[_Use]:
+def _parameter_uses(plan: Plan, losses: LostDetails) -> Iterator[_Use]:
     """A stored single number is a constant, not a parameter."""
     proto = plan.graph.source.proto.graph
     names = [
@@ -49,7 +49,7 @@ def _parameter_uses(plan: Plan, losses: Losses) -> Iterator[_Use]:
     ]
     stored = filter(None, map(plan.graph.values.get, names))
     readers = {(one.node, one.value): one for value in stored if product(value.dims) != 1 for one in readers_of(value)}
-    passing = {one.value.owner for one in readers.values()}
+    passing = {one.value.producer() for one in readers.values()}
     for compute in (action for action in plan.actions if isinstance(action, Compute)):
         node, rule = compute.node, compute.rule
         uses = [
@@ -62,7 +62,7 @@ def _parameter_uses(plan: Plan, losses: Losses) -> Iterator[_Use]:
         yield from uses
 
 
-def _parameters(uses: Iterable[_Use], devices: int, losses: Losses) -> dict[str, StoredParameter]:
+def _parameters(uses: Iterable[_Use], devices: int, losses: LostDetails) -> dict[str, StoredParameter]:
     parameters: dict[str, StoredParameter] = {}
     for _, reader, layout in uses:
         name = reader.parameter.name
@@ -73,7 +73,7 @@ def _parameters(uses: Iterable[_Use], devices: int, losses: Losses) -> dict[str,
     return parameters
 
 
-def _operators(uses: Iterable[_Use], devices: int, losses: Losses) -> dict[str, StoredOperator]:
+def _operators(uses: Iterable[_Use], devices: int, losses: LostDetails) -> dict[str, StoredOperator]:
     """An operator is keyed by its first parameter, and a key speaks for every operator that has it."""
     found: dict[str, list[StoredOperator | None]] = {}
     for own in grouped(uses, lambda use: use.compute.node):

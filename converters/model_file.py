@@ -10,9 +10,9 @@ from google.protobuf import message
 
 from specc.errors import SpeccError, UsageError
 from specc.files import PathLike, real_path, whole_file
-from specc.ir.constant import Constant, to_bytes
-from specc.ir.source.model import Source
 from specc.progress import progress
+from specc.source.constant import Constant, to_bytes
+from specc.source.model import Source
 
 _PAGE = 4096  # ONNX asks for offsets that can be memory-mapped
 

@@ -58,7 +58,7 @@ class ReshapedLength(_message.Message):
     def __init__(self, length: _Optional[str] = ..., copied: _Optional[str] = ...) -> None: ...
 
 class Decoder(_message.Message):
-    __slots__ = ("tokens", "mask", "positions", "logits", "caches", "longest", "counts_tokens", "obstacle", "span", "best_scores", "best_places")
+    __slots__ = ("tokens", "mask", "positions", "logits", "caches", "longest", "counts_tokens", "obstacle", "span", "best_scores", "best_places", "has_independent_rows")
     class Cache(_message.Message):
         __slots__ = ("past", "present", "axis", "is_shared", "window")
         PAST_FIELD_NUMBER: _ClassVar[int]
@@ -83,6 +83,7 @@ class Decoder(_message.Message):
     SPAN_FIELD_NUMBER: _ClassVar[int]
     BEST_SCORES_FIELD_NUMBER: _ClassVar[int]
     BEST_PLACES_FIELD_NUMBER: _ClassVar[int]
+    HAS_INDEPENDENT_ROWS_FIELD_NUMBER: _ClassVar[int]
     tokens: str
     mask: str
     positions: str
@@ -94,7 +95,8 @@ class Decoder(_message.Message):
     span: str
     best_scores: str
     best_places: str
-    def __init__(self, tokens: _Optional[str] = ..., mask: _Optional[str] = ..., positions: _Optional[str] = ..., logits: _Optional[str] = ..., caches: _Optional[_Iterable[_Union[Decoder.Cache, _Mapping]]] = ..., longest: _Optional[int] = ..., counts_tokens: _Optional[bool] = ..., obstacle: _Optional[str] = ..., span: _Optional[str] = ..., best_scores: _Optional[str] = ..., best_places: _Optional[str] = ...) -> None: ...
+    has_independent_rows: bool
+    def __init__(self, tokens: _Optional[str] = ..., mask: _Optional[str] = ..., positions: _Optional[str] = ..., logits: _Optional[str] = ..., caches: _Optional[_Iterable[_Union[Decoder.Cache, _Mapping]]] = ..., longest: _Optional[int] = ..., counts_tokens: _Optional[bool] = ..., obstacle: _Optional[str] = ..., span: _Optional[str] = ..., best_scores: _Optional[str] = ..., best_places: _Optional[str] = ..., has_independent_rows: _Optional[bool] = ...) -> None: ...
 
 class Default(_message.Message):
     __slots__ = ("tensor", "is_compiled_in", "value")

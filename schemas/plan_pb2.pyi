@@ -206,7 +206,7 @@ class PlanRule(_message.Message):
     def __init__(self, loops: _Optional[_Iterable[_Union[PlanRule.Loop, _Mapping]]] = ..., operands: _Optional[_Iterable[_Union[PlanRule.Tensor, _Mapping]]] = ..., results: _Optional[_Iterable[_Union[PlanRule.Tensor, _Mapping]]] = ..., exchanges: _Optional[_Iterable[_Union[PlanRule.Exchange, _Mapping]]] = ..., matrix: _Optional[_Iterable[int]] = ..., reduction: _Optional[str] = ..., features: _Optional[_Iterable[int]] = ..., strategy_on_result: _Optional[bool] = ..., is_fallback: _Optional[bool] = ..., fixed_layout: _Optional[int] = ..., in_float32: _Optional[bool] = ..., in_float64: _Optional[bool] = ...) -> None: ...
 
 class PlanForm(_message.Message):
-    __slots__ = ("op", "domain", "opset", "rule", "layout", "layouts", "carried", "captured")
+    __slots__ = ("op", "domain", "opset", "rule", "layout", "layouts", "carried")
     OP_FIELD_NUMBER: _ClassVar[int]
     DOMAIN_FIELD_NUMBER: _ClassVar[int]
     OPSET_FIELD_NUMBER: _ClassVar[int]
@@ -214,7 +214,6 @@ class PlanForm(_message.Message):
     LAYOUT_FIELD_NUMBER: _ClassVar[int]
     LAYOUTS_FIELD_NUMBER: _ClassVar[int]
     CARRIED_FIELD_NUMBER: _ClassVar[int]
-    CAPTURED_FIELD_NUMBER: _ClassVar[int]
     op: str
     domain: str
     opset: int
@@ -222,8 +221,7 @@ class PlanForm(_message.Message):
     layout: int
     layouts: _containers.RepeatedScalarFieldContainer[int]
     carried: _containers.RepeatedScalarFieldContainer[int]
-    captured: int
-    def __init__(self, op: _Optional[str] = ..., domain: _Optional[str] = ..., opset: _Optional[int] = ..., rule: _Optional[int] = ..., layout: _Optional[int] = ..., layouts: _Optional[_Iterable[int]] = ..., carried: _Optional[_Iterable[int]] = ..., captured: _Optional[int] = ...) -> None: ...
+    def __init__(self, op: _Optional[str] = ..., domain: _Optional[str] = ..., opset: _Optional[int] = ..., rule: _Optional[int] = ..., layout: _Optional[int] = ..., layouts: _Optional[_Iterable[int]] = ..., carried: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class PlanCause(_message.Message):
     __slots__ = ("place", "axes")

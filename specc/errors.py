@@ -183,3 +183,21 @@ def nearest(name: str, candidates: Iterable[str]) -> str:
     """A detail line that offers the names most like `name`."""
     names = difflib.get_close_matches(name, sorted(set(candidates)), n=3, cutoff=0)
     return "nearest: " + ", ".join(f'"{found}"' for found in names) if names else "there are none"
+
+
+class UnsupportedError(Exception):
+    """A rule or a pass does not apply to a node. The compiler catches it, and falls back or raises a `SpeccError`.
+
+    `reason` is the rest of a sentence that starts with the node.
+    """
+
+    def __init__(self, reason: str = "has a form that specc does not handle", *advice: str) -> None:
+        super().__init__(reason, *advice)
+        self.reason = reason
+
+
+class UndecidableError(UnsupportedError):
+    """The answer depends on a length or a value that is known only when the model runs."""
+
+    def __init__(self) -> None:
+        super().__init__("depends on a shape or a parameter that is known only at run time")

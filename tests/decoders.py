@@ -157,3 +157,18 @@ def save_with_tokenizer(source, folder, **settings):
     for name, fields in {"tokenizer": tokenizer, **settings}.items():
         (folder / f"{name}.json").write_text(json.dumps(fields))
     return folder / "model.onnx"
+
+
+def edited(source, text, **constants):
+    """Nodes in ONNX text take the place of those that give the same names. New names go before the next of those."""
+    graph, waiting = source.graph, []
+    for node in onnx.parser.parse_graph(f"g () => () {{ {text} }}").node:
+        waiting.append(node)
+        if places := [index for index, old in enumerate(graph.node) if node.output[0] in old.output]:
+            del graph.node[places[0]]
+            for offset, new in enumerate(waiting):
+                graph.node.insert(places[0] + offset, new)
+            waiting = []
+    assert not waiting
+    graph.initializer.extend(numpy_helper.from_array(np.asarray(it), name) for name, it in constants.items())
+    return source

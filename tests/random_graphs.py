@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from onnx import helper, numpy_helper
 
 from specc.ir.builder import Builder
-from specc.ir.constant import onnx_type
-from specc.ir.source.walk import all_nodes
+from specc.source.constant import onnx_type
+from specc.source.walk import all_nodes
 from tests.sharding import feeds_for, values
 
 MESHES = [

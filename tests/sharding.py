@@ -10,7 +10,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 import specc
-from specc.ir.source.model import open_model
+from specc.source.model import open_model
 
 
 class Sharded(NamedTuple):

@@ -10,21 +10,21 @@ from typing import TYPE_CHECKING, Unpack
 from specc.api.planning import PlanOptions, check_options, make_plan, plan_model
 from specc.bundle.write import write_bundle, write_graphs
 from specc.converters.model_file import refuse_own_files
+from specc.decoder.caches import decoder_of
 from specc.errors import SpeccError, UsageError, warning_once
 from specc.files import PathLike, real_path, whole_file
-from specc.ir.decoder import decoder_of
-from specc.ir.source.model import ModelLike, Source
-from specc.ir.source.text_files import TEXT_FILES, TextFiles, files_beside, with_tokenizer
 from specc.plan.plan import Plan
 from specc.report.plan import PlanReport
 from specc.rules import linear_in
+from specc.source.model import ModelLike, Source
+from specc.source.text_files import TEXT_FILES, TextFiles, files_beside, with_tokenizer
 from specc.spec.faults import SpecFaults
 from specc.spec.shorten import shorten
 from specc.spec.text.write import to_yaml
 
 if TYPE_CHECKING:
-    from specc.api.run import Inputs
     from specc.api.verify import Verification
+    from specc.runtime.inputs import Inputs
 
 
 @dataclass(frozen=True)

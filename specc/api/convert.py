@@ -10,13 +10,13 @@ import onnx
 from specc.api.compile import write_spec
 from specc.api.planning import PlanOptions, make_plan
 from specc.converters import ir11_read, ir11_write, mindspore_file, mindspore_write
-from specc.converters.losses import Losses, reporting_losses
+from specc.converters.lost_details import LostDetails, reporting_lost_details
 from specc.converters.model_file import refuse_own_files, save_model
 from specc.errors import UsageError, warning_once
 from specc.files import PathLike, real_path, whole_file
-from specc.ir.source.model import ModelLike, Source, open_model
 from specc.passes.load import load_graph
 from specc.plan.plan import Plan
+from specc.source.model import ModelLike, Source, open_model
 from specc.spec.embedded import clear_embedded, read_embedded, write_embedded
 
 Format = Literal["specc", "ir11", "mindspore", "plain"]
@@ -54,7 +54,7 @@ def convert(
     plan = make_plan(source, **options)
     if source.path and real_path(path) == source.path.resolve():
         _refuse_to_lose_fields(source)
-    with reporting_losses(str(path)) as losses:
+    with reporting_lost_details(str(path)) as losses:
         if soc := options.get("soc"):
             losses.add("no format stores the chip; give --soc again for", soc)
         if to != "specc":
@@ -82,7 +82,7 @@ def _check_output(source: Source, path: Path, to: str) -> None:
 def _refuse_to_lose_fields(source: Source) -> None:
     """Converting replaces all of the model's sharding fields, so those that are not read would be gone for good."""
     if ir11_read.has_fields(source.proto):
-        ir11_read.to_spec(load_graph(source), unread := Losses())
+        ir11_read.to_spec(load_graph(source), unread := LostDetails())
         if lost := list(unread.messages()):
             message = "writing here would destroy sharding fields that specc does not read"
             raise UsageError(message, *lost, "choose another file", place=source.place)
@@ -99,7 +99,7 @@ def _write_plain(source: Source, path: Path, emit_spec: PathLike | None, options
     save_model(model, source.folder, path)
 
 
-def _annotated(plan: Plan, to: Format, losses: Losses) -> onnx.ModelProto:
+def _annotated(plan: Plan, to: Format, losses: LostDetails) -> onnx.ModelProto:
     """A copy of the source with one set of annotations: any that it had are part of the plan by now."""
     model = copy.deepcopy(plan.graph.source.proto)
     if to == "ir11":
@@ -112,7 +112,7 @@ def _annotated(plan: Plan, to: Format, losses: Losses) -> onnx.ModelProto:
     return model
 
 
-def _note_settings(plan: Plan, losses: Losses) -> None:
+def _note_settings(plan: Plan, losses: LostDetails) -> None:
     """What neither outside format has a place for."""
     losses.add("the format has no names for mesh axes", *plan.mesh.axes)
     losses.add("the format cannot bind dimensions; give --dim again for", *(dim.name for dim in plan.spec.dims))

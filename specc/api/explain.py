@@ -13,11 +13,10 @@ from specc.api.remedies import find_remedies
 from specc.ascend.package.read import is_package
 from specc.bundle.read import read_manifest
 from specc.bundle.record.read import read_plan
+from specc.cost.lengths import tied_lengths
 from specc.cost.profiles import hardware_named
 from specc.errors import SpeccError, UsageError, nearest, printable, warning_once
 from specc.files import PathLike, whole_file
-from specc.ir.lengths import tied_lengths
-from specc.ir.source.model import ModelLike, Source, open_model
 from specc.layout.size import ASSUMED_LENGTH
 from specc.plan.cost import price
 from specc.plan.plan import Plan
@@ -31,6 +30,7 @@ from specc.report.tensor import tensor_data, tensor_named, tensor_text
 from specc.report.text import Json
 from specc.runtime.feeds import named_lengths
 from specc.schemas.bundle_pb2 import Bundle
+from specc.source.model import ModelLike, Source, open_model
 from specc.spec.text.item import quoted
 
 _FORMAT = 1

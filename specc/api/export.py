@@ -9,14 +9,13 @@ from pathlib import Path
 
 import onnx
 
-from specc.api.run import Inputs, given_inputs
 from specc.ascend.atc.build import AtcBuild
 from specc.ascend.atc.cann import find_atc
 from specc.ascend.atc.trial import AtcTrials
 from specc.ascend.chips.target import DEFAULT_OPSET, FUSING_OPSET, Target, common_flags, target_for
-from specc.ascend.decoder.ranks import decoder_ranks
+from specc.ascend.decoder.ranks import decoder_ranks, fixed_ranks
 from specc.ascend.legalise.chosen import chosen_nodes
-from specc.ascend.legalise.ranks import Ranks
+from specc.ascend.legalise.ranks import Ranks, newest_opset
 from specc.ascend.package.aipp import read_aipp
 from specc.ascend.package.built import copy_built, unbuilt
 from specc.ascend.package.footprint import Footprint, footprint_of
@@ -38,8 +37,10 @@ from specc.bundle.read import MANIFEST, damaged_files
 from specc.errors import Faults, OutsideError, SpeccError, UsageError, warn, warning_once
 from specc.files import PathLike, real_path, whole_folder
 from specc.generate.interface import Interface
+from specc.passes.pipeline import dumping
 from specc.report.text import bytes_text
 from specc.runtime.feeds import named_lengths
+from specc.runtime.inputs import Inputs, given_inputs
 from specc.runtime.schedule import Program
 from specc.runtime.segments import open_bundle
 from specc.runtime.transfers import rehearse
@@ -94,6 +95,7 @@ def export(
     jobs: int = 1,
     timeout: float = 3600,
     build: bool = True,
+    dump_passes: PathLike | None = None,
 ) -> Exported:
     """Writes a bundle's Ascend package, and compiles its segments with ATC.
 
@@ -118,15 +120,18 @@ def export(
         jobs: How many ATC processes run at once.
         timeout: The seconds that each may take.
         build: Whether to run ATC. If it is missing, the package is written and `OutsideError` raised.
+        dump_passes: A folder for the text of each rank's graph after each pass, for the last variant.
     """
     if jobs < 1 or not timeout > 0:
         raise UsageError("the number of jobs and the timeout must be above 0")
     if weights not in (None, "inputs", "constants"):
         raise UsageError(f'weights are "inputs" or "constants", not {weights!r}')
     bindings, program, path = pair_up(dim or {}), _open_intact(bundle), Path(output)
-    manifest, ranks = program.manifest, Ranks(program.folder, program.manifest)
+    manifest = program.manifest
     bindings = [named_lengths(manifest, dims, input_shape) for dims in bindings]
-    opset = min(ranks.newest_opset(), FUSING_OPSET if fuse else DEFAULT_OPSET) if opset is None else opset
+    opset = (
+        min(newest_opset(program.folder, manifest), FUSING_OPSET if fuse else DEFAULT_OPSET) if opset is None else opset
+    )
     target = target_for(soc, len(manifest.ranks), precision, opset, has_aipp=aipp is not None)
     room = parse_bytes(memory) if memory is not None else (target.family.gibibytes or math.inf) * 2**30
     sample = None if keep_dtype_from is None else given_inputs([program], keep_dtype_from)[1]
@@ -135,19 +140,19 @@ def export(
         flags=common_flags(target, host_cpu, _listed(atc_flags)),
         keeps=chosen_nodes(program, _listed(keep_dtype), sample),
     )
-    if max_length is not None:
-        ranks, bindings = decoder_ranks(program, bindings, max_length, Interface([program]).takes_left_padding)
     takes_weights = weights == "inputs" if weights else target.family.takes_weights and bool(manifest.decoder.caches)
     target = replace(
         target,
         accepts=_trials(target, timeout) if fuse else None,
         aipp=None if aipp is None else read_aipp(aipp, manifest),
         takes_weights=takes_weights,
-        shares_constants=len(bindings) > 1 and not takes_weights,
     )
     atc, caches = find_atc() if build else None, Path(f"{real_path(path)}.atc-cache")
     with whole_folder(path, "an Ascend package", _is_only_package) as folder:
-        writer = write_segments(ranks, bindings, target, folder)
+        with dumping(dump_passes):
+            ranks, bindings = _ranks_and_variants(program, bindings, max_length)
+            target = replace(target, shares_constants=len(bindings) > 1 and not takes_weights)
+            writer = write_segments(ranks, bindings, target, folder)
         package = writer.package
         footprints = [footprint_of(RankHome(folder, package, rank)) for rank in range(target.devices)]
         _check_fit(footprints, target, room)
@@ -174,6 +179,14 @@ def export(
         weights=fullest.weight_bytes,
         on_host=sum(segment.is_on_host and not segment.is_aipp for segment in package.segments),
     )
+
+
+def _ranks_and_variants(
+    program: Program, bindings: list[dict[str, int]], max_length: int | None
+) -> tuple[Ranks, list[dict[str, int]]]:
+    if max_length is None:
+        return fixed_ranks(program, bindings), bindings
+    return decoder_ranks(program, bindings, max_length, Interface([program]).takes_left_padding)
 
 
 def _listed(texts: str | Sequence[str]) -> Sequence[str]:

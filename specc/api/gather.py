@@ -5,13 +5,13 @@ from collections.abc import Callable
 from functools import cache
 
 from specc.converters import ir11_read, mindspore_file, mindspore_read
-from specc.converters.losses import reporting_losses
+from specc.converters.lost_details import reporting_lost_details
 from specc.errors import Faults, SpeccError
 from specc.ir.graph import Graph
 from specc.ir.inputs import declared_inputs, fixed_arrays
-from specc.ir.source.model import Source
 from specc.passes.load import load_graph
 from specc.schemas import spec_pb2 as pb
+from specc.source.model import Source
 from specc.spec.embedded import salvage_embedded
 from specc.spec.faults import SpecFaults
 from specc.spec.text.document import parse, read_file
@@ -28,7 +28,7 @@ def gather_specs(source: Source, spec: SpecLike | None, faults: SpecFaults) -> l
     graph = cache(lambda: load_graph(source))
     with faults.collect_in_mesh():
         if ir11_read.has_fields(source.proto):
-            with reporting_losses(source.place) as losses:
+            with reporting_lost_details(source.place) as losses:
                 layers.append(ir11_read.to_spec(graph(), losses))
     with faults.collect_in_mesh():
         layers.append(salvage_embedded(source, faults))
@@ -47,7 +47,7 @@ def read_given(spec: SpecLike | None, graph: Callable[[], Graph] | None, faults:
 
 def _read_any(content: bytes, name: str, graph: Callable[[], Graph] | None, faults: SpecFaults) -> pb.Spec:
     """Reads a spec or a MindSpore strategy file, told apart by content."""
-    with reporting_losses(name) as losses:
+    with reporting_lost_details(name) as losses:
         if mindspore_file.is_binary_form(content):
             file = mindspore_file.from_binary(content, name, losses)
         elif mindspore_file.is_json_form(document := parse(content, name, faults)):

@@ -2,18 +2,15 @@
 
 import threading
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Self, Unpack
 
 from specc.api.backends import open_backend, open_programs
 from specc.errors import SpeccError, warning_once
 from specc.files import PathLike
-from specc.generate.interface import Interface
-from specc.generate.loop import Choice, Loop
-from specc.generate.request import GenerateOptions, Prompt, Request, longest_of, make_requests
-from specc.generate.text import Text
+from specc.generate.load import LoadedDecoder
+from specc.generate.loop import Choice, generate
+from specc.generate.request import GenerateOptions, Prompt, Request, longest_of, make_requests, open_decoder
 from specc.generate.transcript import Generation, Token, Transcript
-from specc.ir.source.text_files import files_in, with_tokenizer
 
 
 class Generator:
@@ -47,9 +44,9 @@ class Generator:
         )
         try:
             with self._backend.job.raise_on_all():
-                self._interface, self._text = open_decoder(bundle, tokenizer)
+                self._interface, self._text = open_decoder(open_programs(bundle), tokenizer)
                 longest = longest_of(self._interface, self._text)
-            self._loop: Loop | None = Loop(self._interface, self._backend, optimize, longest)
+            self._decoder: LoadedDecoder | None = LoadedDecoder(self._interface, self._backend, optimize, longest)
         except BaseException:
             self._backend.close()
             raise
@@ -60,22 +57,22 @@ class Generator:
         The options are the flags of `specc generate`.
         """
         with self._lock:
-            loop, requests = self._requests(prompts, options)
+            decoder, requests = self._requests(prompts, options)
             transcript = Transcript(requests, self._text, streams=False)
-            for choice in loop.generate(requests):
+            for choice in generate(decoder, requests):
                 transcript.add(choice)
         return transcript.generation()
 
     def stream(self, prompts: Prompt | Sequence[Prompt], **options: Unpack[GenerateOptions]) -> Iterator[Token]:
         """As `generate`, but gives each token when it is chosen."""
         with self._lock:
-            loop, requests = self._requests(prompts, options)
-        return self._tokens(loop.generate(requests), Transcript(requests, self._text, streams=True))
+            decoder, requests = self._requests(prompts, options)
+        return self._tokens(generate(decoder, requests), Transcript(requests, self._text, streams=True))
 
     def close(self) -> None:
         """Releases the ranks' weights and devices."""
         with self._lock:
-            self._loop = None
+            self._decoder = None
             self._text.close()
             self._backend.close()
 
@@ -85,24 +82,21 @@ class Generator:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _requests(self, prompts: Prompt | Sequence[Prompt], options: GenerateOptions) -> tuple[Loop, list[Request]]:
+    def _requests(
+        self, prompts: Prompt | Sequence[Prompt], options: GenerateOptions
+    ) -> tuple[LoadedDecoder, list[Request]]:
         with self._backend.job.raise_on_all():
-            return self._open_loop(), make_requests(self._interface, self._text, prompts, **options)
+            return self._open_decoder(), make_requests(self._interface, self._text, prompts, **options)
 
     def _tokens(self, choices: Iterator[Choice], transcript: Transcript) -> Iterator[Token]:
         while True:
             with self._lock:
-                self._open_loop()
+                self._open_decoder()
                 if (choice := next(choices, None)) is None:
                     return
             yield transcript.add(choice)
 
-    def _open_loop(self) -> Loop:
-        if self._loop is None:
+    def _open_decoder(self) -> LoadedDecoder:
+        if self._decoder is None:
             raise SpeccError("the generator is closed")
-        return self._loop
-
-
-def open_decoder(bundle: PathLike, tokenizer: PathLike | None = None) -> tuple[Interface, Text]:
-    """Reads the decoder's interface and text files, and loads no rank."""
-    return Interface(open_programs(bundle)), Text(with_tokenizer(files_in(Path(bundle)), tokenizer), str(Path(bundle)))
+        return self._decoder

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from specc.ir.inputs import bound_dims
-from specc.ir.source.model import ModelLike, open_model
 from specc.passes.load import load_graph
 from specc.report.inspect import inspection
+from specc.source.model import ModelLike, open_model
 from specc.spec.text.item import Item
 from specc.spec.text.read import read_document
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, Unpack
@@ -10,34 +11,34 @@ import numpy as np
 
 from specc.api.gather import drop_unusable_bindings, gather_specs, read_given
 from specc.api.searching import SearchOptions, check_search_options, search_for
-from specc.collector import collector_paused
 from specc.cost.hardware import Hardware
 from specc.cost.profiles import DEFAULT, hardware_named
 from specc.errors import Faults, SpeccError, UsageError, warning_once
 from specc.files import PathLike
+from specc.gc_pause import gc_paused
 from specc.ir.collectives import EVERY_COLLECTIVE
 from specc.ir.graph import Graph
 from specc.ir.inputs import bound_dims
-from specc.ir.source.model import ModelLike, Source, open_model
-from specc.passes.dump import dumping
 from specc.passes.load import canonicalise
+from specc.passes.pipeline import dumping
 from specc.plan.batch import load_with_one_batch
 from specc.plan.constraints.linear import Blocks
 from specc.plan.pipeline.balance import StageLoad
 from specc.plan.plan import Plan
 from specc.plan.steps import plan_for
+from specc.report.unsplit import warn_of_unsplit
 from specc.report.waste import warn_of_waste
-from specc.report.whole import warn_of_whole
 from specc.rules import Rules, linear_in, rules_of
 from specc.rules.traced import refuse_untraced
 from specc.schemas.spec_pb2 import BoundDim, FixedInput, MeshAxis, Spec
+from specc.source.model import ModelLike, Source, open_model
 from specc.spec.faults import SpecFaults
 from specc.spec.match.annotations import annotated_in_detail, check_patterns, match
 from specc.spec.match.layouts import mesh_of
-from specc.spec.merge import merge
+from specc.spec.merge import PRESET_AXES, merge
 from specc.spec.text.read import SpecLike
 from specc.spec.validate import REDUCE_IN
-from specc.strategy.presets import Presets, preset_spec, warn_of_idle_ranks
+from specc.strategy.presets import Presets, preset_spec, tensor_axis, warn_of_idle_ranks
 
 Preflight = Callable[[Plan], None]
 
@@ -70,7 +71,7 @@ def make_plan(model: ModelLike | Source, **options: Unpack[PlanOptions]) -> Plan
     return plan_model(model, options, faults)
 
 
-@collector_paused()
+@gc_paused()
 def plan_model(
     model: ModelLike | Source, options: PlanOptions, faults: SpecFaults, preflight: Preflight | None = None
 ) -> Plan:
@@ -106,7 +107,7 @@ def plan_on(
         refuse_untraced(source)
         spec = merge([*gather_specs(source, options.get("spec"), faults), _flag_spec(source, options, faults)])
         drop_unusable_bindings(source, spec, faults)
-        graph = graph_for(source, spec, bool(options.get("expert_parallel")))
+        graph = graph_for(source, spec, options.get("tp") or 1, bool(options.get("expert_parallel")))
         rules = rules_of(graph, spec.reduce_in)
         with faults.collect():
             if plan := _plan_graph(graph, rules, spec, options, hardware, collectives, faults):
@@ -154,17 +155,19 @@ def _plan_graph(
     plan = dataclasses.replace(plan, hardware=hardware)
     warn_of_waste(plan, is_searched=bool(options.get("auto")))
     if user and presets.tp and not options.get("auto"):
-        warn_of_whole(plan, user, presets.expert_parallel)
+        warn_of_unsplit(plan, tensor_axis(mesh), user, presets.expert_parallel)
     if not options.get("auto"):
         warn_of_idle_ranks(plan, presets)
     return plan
 
 
-def graph_for(source: Source, spec: Spec, expert_parallel: bool = False) -> Graph:
+def graph_for(source: Source, spec: Spec, tensor_ranks: int = 1, expert_parallel: bool = False) -> Graph:
+    """Loads and canonicalises a model. The last two arguments say what the presets will add to the spec."""
     dims, fix = {dim.name: dim.size for dim in spec.dims}, {fixed.name: fixed.value for fixed in spec.fix}
     graph = load_with_one_batch(source, dims, fix)
     if not source.is_trained:  # a step has its weights as inputs, and must match its forward pass
-        graph.tensor_ranks = next((axis.size for axis in spec.mesh if axis.name == "tp"), 1)
+        splitting = {axis.name for annotation in spec.nodes for axis in (*annotation.column, *annotation.row)}
+        graph.tensor_ranks = math.lcm(tensor_ranks, math.prod(it.size for it in spec.mesh if it.name in splitting))
         graph.deals_experts = expert_parallel or any(annotation.experts for annotation in spec.nodes)
         graph.kept = annotated_in_detail(spec, graph)
         canonicalise(graph)
@@ -172,7 +175,7 @@ def graph_for(source: Source, spec: Spec, expert_parallel: bool = False) -> Grap
 
 
 def _counts(options: PlanOptions) -> dict[str, Any]:
-    return {flag: count for flag in ("pp", "dp", "tp", "devices") if (count := options.get(flag)) is not None}
+    return {flag: count for flag in (*PRESET_AXES, "devices") if (count := options.get(flag)) is not None}
 
 
 def check_options(options: PlanOptions, faults: Faults) -> None:

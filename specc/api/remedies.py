@@ -9,7 +9,6 @@ from specc.api.planning import plan_on
 from specc.ascend.chips.socs import family_of
 from specc.errors import SpeccError, SpeccWarning, flag_text
 from specc.ir.batch import batch_of
-from specc.ir.source.model import Source
 from specc.layout.mesh import divisors
 from specc.layout.size import evaluate
 from specc.plan.cost import PlanCost, price
@@ -17,6 +16,9 @@ from specc.plan.plan import Plan
 from specc.report.remedies import Remedies, Remedy
 from specc.runtime.rows import row_unit
 from specc.schemas.bundle_pb2 import Bundle
+from specc.source.model import Source
+from specc.spec.merge import PRESET_AXES
+from specc.strategy.presets import preset_variations
 from specc.strategy.search.meshes import preset_meshes
 
 _GAIN = 0.95  # the share of a call's time that a remedy must get below; the cost model cannot tell closer plans apart
@@ -55,9 +57,8 @@ def _alternatives(plan: Plan, devices: int) -> Iterator[_Options]:
         yield {"devices": 1}
     for stages in dict.fromkeys([1, plan.stage_axis.size, devices]):
         yield from (dict(mesh.sizes) for mesh in preset_meshes(devices, stages) if mesh.sizes)
-    if has_as_many and "tp" in sizes and sizes.keys() <= {"pp", "dp", "tp"}:
-        yield sizes | {"sequence_parallel": True}
-        yield sizes | {"expert_parallel": True}
+    if has_as_many and sizes.keys() <= set(PRESET_AXES):
+        yield from preset_variations(sizes)
     if has_as_many and plan.gap is None:  # or else the search made this plan
         yield {"auto": True, "devices": devices}
 

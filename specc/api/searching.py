@@ -6,9 +6,9 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, TypedDict
 
 from specc.cost.hardware import Hardware
+from specc.cost.lengths import free_dims
 from specc.errors import Faults, SpeccError, UsageError
 from specc.ir.graph import Graph
-from specc.ir.lengths import free_dims
 from specc.layout.size import ASSUMED_LENGTH
 from specc.plan.plan import Plan
 from specc.report.text import bytes_text
@@ -18,7 +18,7 @@ from specc.spec.limits import MOST_RANKS
 from specc.spec.text.units import parse_bytes
 
 if TYPE_CHECKING:
-    from specc.strategy.search.auto import Request
+    from specc.strategy.search.auto import SearchRequest
 
 _DEFAULT_SECONDS = 60
 _ADVICE_SECONDS = 10  # at most, for each of the searches that only inform an error
@@ -52,11 +52,13 @@ def search_for(
     collectives: Callable[[int], frozenset[str]],
     options: SearchOptions,
 ) -> Plan:
-    from specc.strategy.search.auto import Request, Search
+    from specc.strategy.search.auto import Search, SearchRequest
 
     given, seconds = options.get("memory"), options.get("time_limit")
     memory, seconds = parse_bytes(given or hardware.memory), _DEFAULT_SECONDS if seconds is None else seconds
-    request = Request(graph, rules, spec, hardware, collectives, options.get("objective") or "latency", memory, seconds)
+    request = SearchRequest(
+        graph, rules, spec, hardware, collectives, options.get("objective") or "latency", memory, seconds
+    )
     search = Search(request)
     if plan := search.run():
         return plan
@@ -77,7 +79,7 @@ def search_for(
     )
 
 
-def _enough_devices(request: "Request", devices: int, weight_bytes: int) -> list[int]:
+def _enough_devices(request: "SearchRequest", devices: int, weight_bytes: int) -> list[int]:
     """The first of a few doublings that fits, if the mesh is the search's to choose."""
     from specc.strategy.search.auto import Search
 

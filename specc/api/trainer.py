@@ -5,6 +5,8 @@ import sys
 import tempfile
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol, Self, Unpack, runtime_checkable
 
@@ -12,17 +14,23 @@ import numpy as np
 import onnx
 
 from specc.api.backends import open_backend
-from specc.api.training import TrainingOptions
-from specc.api.training_run import TrainingRun
-from specc.errors import SpeccError, UsageError, warning_once
+from specc.api.export import export
+from specc.api.planning import make_plan
+from specc.api.training import TrainingOptions, make_step
+from specc.ascend.device.libraries import soc_name
+from specc.ascend.package.read import open_package
+from specc.errors import OutsideError, SpeccError, UsageError, warning_once
 from specc.files import PathLike
-from specc.ir.constant import Array
-from specc.ir.source.model import ModelLike
 from specc.progress import progress
+from specc.runtime.backend import Backend, Job
+from specc.runtime.schedule import Program
+from specc.source.constant import Array
+from specc.source.model import ModelLike, open_model
 from specc.train.batches import batches_of
 from specc.train.losses import Loss
 from specc.train.optimizers import Optimizer
 from specc.train.reductions import parts_refused
+from specc.train.run import TrainingRun
 
 
 @runtime_checkable
@@ -59,9 +67,7 @@ class Trainer:
         with ExitStack() as stack:
             opened = stack.enter_context(open_backend(backend, threads=threads))
             self._job, folder = opened.job, Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            self._start: Callable[[ModelLike], TrainingRun] = lambda source: TrainingRun(
-                source, loss, optimizer, options, opened, backend == "ascend", folder
-            )
+            self._start = partial(_start, loss, optimizer, options, opened, backend == "ascend", folder)
             self._function = model if isinstance(model, _Traceable) else None
             self._has_parts = options.get("accumulate", 1) != 1
             self._parameters: Mapping[str, Any] = {}
@@ -189,3 +195,33 @@ def _traced(
         return function._for_training(batch, any_rows=True) if has_parts else whole
     except (SpeccError, TypeError, ValueError) as error:
         raise parts_refused(f"the function needs a fixed number of rows: {error}") from error
+
+
+def _start(
+    loss: Loss,
+    optimizer: Optimizer,
+    options: TrainingOptions,
+    backend: Backend[Any],
+    is_on_npus: bool,
+    folder: Path,
+    model: ModelLike,
+) -> TrainingRun:
+    with backend.job.raise_on_all():
+        soc, parts = options.get("soc") or (soc_name() if is_on_npus else None), options.get("accumulate", 1)
+        step = make_step(open_model(model), loss, optimizer, {**options, "soc": soc})
+        # Recomputing needs the passes apart too, or onnxruntime would merge the nodes that are alike.
+        plan = replace(make_plan(step.source, soc=soc), marks_phases=parts > 1 or bool(options.get("recompute")))
+    build = partial(_export, backend.job, soc) if is_on_npus and soc else None
+    return TrainingRun(step, plan, optimizer, parts, backend, folder, build)
+
+
+def _export(job: Job, soc: str, bundle: Path, lengths: Mapping[str, int]) -> Program:
+    """Process 0 builds the package beside its bundle, and all processes open that one."""
+    with job.raise_on_all():
+        if job.rank == 0:
+            export(bundle, bundle.with_name("package"), soc=soc, dim=lengths, weights="inputs")
+    package = Path(job.gather(str(bundle))[0]).with_name("package")
+    with job.raise_on_all():
+        if not package.is_dir():
+            raise OutsideError("this host cannot see the step that process 0 built", "set TMPDIR to a shared folder")
+        return open_package(package)[0]

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from numbers import Integral
-from typing import Any, NamedTuple, Unpack
+from typing import Any, Unpack
 
 import onnx
 
@@ -14,11 +14,13 @@ from specc.converters import ir11_read, ir11_write
 from specc.converters.model_file import embed_data, refuse_own_files
 from specc.errors import SpeccError, SpeccWarning, UsageError, warning_once
 from specc.files import PathLike
-from specc.ir.source.model import ModelLike, Source, open_model
+from specc.passes.pipeline import dump_scope, dumping
 from specc.plan.plan import Plan
 from specc.schemas.spec_pb2 import Spec
+from specc.source.model import ModelLike, Source, open_model
 from specc.spec.embedded import read_embedded, write_embedded
 from specc.spec.match.layouts import mesh_of
+from specc.spec.merge import PRESET_AXES
 from specc.spec.training import read_training
 from specc.train.exporters import doubtful_scalars, refuse_folded, restore
 from specc.train.follow import step_spec
@@ -26,8 +28,7 @@ from specc.train.losses import Loss, with_loss
 from specc.train.optimizers import Optimizer, check_number
 from specc.train.parameters import trainable
 from specc.train.precision import HALF_TYPES
-from specc.train.reductions import BatchReductions
-from specc.train.step import Recipe, build_step
+from specc.train.step import BuiltStep, Recipe, build_step
 from specc.train.ties import refuse_twins
 from specc.train.weights import Weights
 
@@ -47,13 +48,6 @@ class TrainingOptions(PlanOptions, total=False):
 
 
 _OWN = TrainingOptions.__annotations__.keys() - PlanOptions.__annotations__.keys()
-
-
-class Step(NamedTuple):
-    source: Source  # annotated. The external data of frozen weights stays where it is.
-    weights: Weights  # the model that it trains
-    forward: Plan
-    reductions: BatchReductions | None  # where a batch runs in parts
 
 
 @warning_once()
@@ -83,7 +77,12 @@ def training_step(
     return step.proto
 
 
-def make_step(source: Source, loss: Loss, optimizer: Optimizer, options: TrainingOptions) -> Step:
+def make_step(source: Source, loss: Loss, optimizer: Optimizer, options: TrainingOptions) -> BuiltStep:
+    with dumping(options.get("dump_passes")):
+        return _make_step(source, loss, optimizer, options)
+
+
+def _make_step(source: Source, loss: Loss, optimizer: Optimizer, options: TrainingOptions) -> BuiltStep:
     recipe = _recipe(optimizer, options)
     if read_training(source):
         raise SpeccError("this is a training step already", "give the model that it was made from", place=source.place)
@@ -93,7 +92,8 @@ def make_step(source: Source, loss: Loss, optimizer: Optimizer, options: Trainin
     weights, refuse_doubts = _restored(source, options)
     forward, scalars = with_loss(weights.source, loss, options.get("loss_of")), doubtful_scalars(weights.model)
 
-    def following(plan: Plan, shard_optimizer: bool) -> Step:
+    @dump_scope("step")
+    def following(plan: Plan, shard_optimizer: bool) -> BuiltStep:
         names = trainable(forward, plan.graph, _listed(options, "freeze"), _listed(options, "train_only"), scalars)
         step, reductions = build_step(forward, plan, names, recipe)
         refuse_doubts({each.input for each in step.description.parameters})
@@ -102,7 +102,7 @@ def make_step(source: Source, loss: Loss, optimizer: Optimizer, options: Trainin
         write_embedded(
             step.model, step_spec(step, graph_for(result, Spec()), plan, shard_optimizer, recipe.shard_parameters)
         )
-        return Step(result, weights, plan, reductions)
+        return BuiltStep(result, weights, plan, reductions)
 
     is_sharded = bool(options.get("shard_optimizer"))
     if options.get("auto"):
@@ -176,7 +176,7 @@ def count_ranks(model: ModelLike, loss: Loss, optimizer: Optimizer, options: Tra
 
 
 def _has_devices(source: Source, options: PlanOptions) -> bool:
-    if any(options.get(flag) is not None for flag in ("spec", "tp", "dp", "pp", "devices")):
+    if any(options.get(flag) is not None for flag in ("spec", "devices", *PRESET_AXES)):
         return True
     embedded = read_embedded(source)
     return bool(embedded.mesh or embedded.devices or ir11_read.has_fields(source.proto))

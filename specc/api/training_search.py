@@ -8,12 +8,14 @@ from typing import Any, NamedTuple
 from specc.api.planning import PlanOptions, make_plan
 from specc.api.searching import SearchOptions
 from specc.errors import SpeccError, SpeccWarning
-from specc.ir.source.model import Source
 from specc.layout.mesh import divisors
 from specc.plan.cost import price
 from specc.plan.plan import Plan
 from specc.report.text import bytes_text
+from specc.source.model import Source
+from specc.spec.merge import PRESET_AXES
 from specc.spec.text.units import parse_bytes
+from specc.strategy.search.meshes import preset_meshes
 
 
 class _Candidate(NamedTuple):
@@ -51,11 +53,10 @@ def best_for_training(
 
 def _presets(forward: Source, options: PlanOptions, devices: int, parts: int) -> Iterator[Plan]:
     """There are none where the user has chosen the mesh."""
-    if any(options.get(axis) is not None for axis in ("dp", "tp", "pp")):
+    if any(options.get(axis) is not None for axis in PRESET_AXES):
         return
     rest: Any = {key: it for key, it in options.items() if key not in SearchOptions.__annotations__}
-    for pp in divisors(devices) if parts > 1 else [1]:
-        for tp in divisors(devices // pp):
-            counts = {"pp": pp, "dp": devices // pp // tp, "tp": tp}
+    for stages in divisors(devices) if parts > 1 else [1]:
+        for mesh in preset_meshes(devices, stages):
             with suppress(SpeccError):
-                yield make_plan(forward, **rest | {axis: count for axis, count in counts.items() if count > 1})
+                yield make_plan(forward, **rest | dict(mesh.sizes))

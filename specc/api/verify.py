@@ -10,28 +10,30 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from specc.api.backends import open_backend, open_programs
-from specc.api.run import Inputs, check_input_choice, given_inputs, read_inputs
 from specc.ascend.package.emulate import ChipRunner, narrows, unemulated
 from specc.ascend.package.read import is_package
 from specc.ascend.package.source import as_packaged
-from specc.bundle.ports import tensor_named
 from specc.errors import Faults, SpeccError, UnprovedError, UsageError, warning_once
 from specc.files import PathLike
 from specc.generate.interface import Interface
-from specc.generate.proof import Teacher, compare_steps, given_tokens, made_texts
-from specc.ir.source.model import ModelLike, Source, open_model
+from specc.generate.load import LoadedDecoder
+from specc.generate.request import longest_of, open_decoder
+from specc.generate.verify import given_tokens, step_gaps
 from specc.report.text import counted
 from specc.runtime.backend import Backend
 from specc.runtime.backends.ort import OrtRunner, Settings, usable_cores
 from specc.runtime.feeds import lengths_of, named_lengths
+from specc.runtime.inputs import Inputs, check_input_choice, given_inputs, read_inputs
 from specc.runtime.rows import row_unit
 from specc.runtime.schedule import Program
+from specc.source.model import ModelLike, Source, open_model
 from specc.verification.compare import DifferenceError, Trial, compare
 from specc.verification.edits import Edit
 from specc.verification.equal import HALF_TOLERANCE, default_tolerance
 from specc.verification.evidence import Coverage, compiled_graph, forced_runs, telling_runs
 from specc.verification.reference import Reference, Run, check_fingerprint
 from specc.verification.samples import Feeds, Sampler, lengths_text
+from specc.verification.steps import Expected, StepReference, judge_steps
 
 
 @dataclass(frozen=True)
@@ -114,13 +116,14 @@ def verify(
             programs = _variants_taking(programs, input_shape)
         check_input_choice(inputs, {**(dim or {}), **(input_shape or {})})
         allowed = _Tolerance(tolerance, emulate_float16 or narrows(programs[0]))
-        if not programs[0].manifest.decoder.span:
-            found = _verify_programs(programs, opened, model, inputs, allowed, lengths, microbatches)
+        takes_span, found = bool(programs[0].manifest.decoder.span), list[Verification]()
+        if not takes_span:
+            found.append(_verify_programs(programs, opened, model, inputs, allowed, lengths, microbatches))
         elif dim or input_shape or microbatches != 1:
             raise UsageError("a package that --max-length made has its lengths", "--inputs can give it tokens")
-        else:
-            found = _verify_steps(programs, opened, model, inputs, allowed)
-    return _proved(found, [] if backend == "ascend" else unemulated(programs[0]))
+        if takes_span or (inputs is None and not (dim or input_shape) and _generates(programs)):
+            found += _verify_steps(programs, opened, model, inputs, allowed)
+    return _proved(_joined(found), [] if backend == "ascend" else unemulated(programs[0]))
 
 
 def _proved(found: Verification, unemulated: Sequence[str]) -> Verification:
@@ -151,32 +154,66 @@ def _naming_overflow(backend: Backend[Any]) -> Iterator[None]:
         raise DifferenceError([*error.faults, SpeccError(*found)], error.first) from None
 
 
+def _joined(found: Sequence[Verification]) -> Verification:
+    outputs = {name: max(it.outputs.get(name, 0) for it in found) for name in found[0].outputs}
+    unproved = list(dict.fromkeys(doubt for each in found for doubt in each.unproved))
+    error, samples = max(outputs.values(), default=0.0), sum(each.samples for each in found)
+    return replace(found[0], error=error, outputs=outputs, samples=samples, unproved=unproved)
+
+
+def _generates(programs: Sequence[Program]) -> bool:
+    try:
+        Interface(programs)
+    except SpeccError:
+        return False
+    return True
+
+
 def _verify_steps(
     programs: Sequence[Program],
     backend: Backend[Any],
     model: ModelLike | Source,
     inputs: Inputs | None,
     tolerance: _Tolerance,
-) -> Verification:
-    """Verifies a decoder's package at each batch size in turn. Rows that are given are repeated to fill the batch."""
-    job, interface, errors, unproved = backend.job, Interface(programs), [], []
-    name = interface.decoder.tokens
-    for batch in sorted({tensor_named(program.manifest.inputs, name).shape[0].size for program in programs}):
-        lesson, facts = None, None
+) -> Iterator[Verification]:
+    """Verifies a decoder as it generates, at each batch size in turn. Given rows are repeated to fill the batch."""
+    job, decoder = backend.job, None
+    with job.raise_on_all():
+        interface, text = open_decoder(programs)
+    for batch in interface.batches:
+        longest, expected, facts = longest_of(interface, text, batch), dict[int, Expected](), None
         with job.raise_on_all():
             if job.rank == 0:
                 check_fingerprint(source := open_model(model), interface.manifest)
-                given = None if inputs is None else given_tokens(interface, read_inputs(interface.manifest, inputs))
-                texts = made_texts(interface, batch) if given is None else [given[np.arange(batch) % len(given)]]
-                lesson = Teacher(Edit().source(source), interface).steadiest(texts, tolerance.of_samples(source))
-                facts = [lesson.tokens, tolerance.of(source)]
+                reference = StepReference(Edit().source(source), interface.manifest, longest)
+                if inputs is None:
+                    texts = reference.texts(batch, interface.vocabulary)
+                else:
+                    given = given_tokens(interface, read_inputs(interface.manifest, inputs))
+                    texts = iter([given[np.arange(batch) % len(given)]])
+                if reference.takes_any_length:
+                    tokens, expected = reference.steadiest(texts, tolerance.of_samples(source))
+                    beyond = reference.unreached() if inputs is None else []
+                    facts = [
+                        tokens,
+                        list(expected),
+                        [it.logits for it in expected.values()],
+                        tolerance.of(source),
+                        beyond,
+                    ]
         with job.abort_on_error():
-            tokens, used = job.broadcast(facts, 0)
-        error, doubts = compare_steps(interface, backend, lesson, tokens, used, tolerance.given is not None)
-        errors.append(error)
-        unproved += doubts
-    outputs, ranks = {interface.decoder.logits: max(errors)}, len(interface.manifest.ranks)
-    return Verification(max(errors), used, outputs, {"tokens": tokens.shape[1]}, ranks, len(errors), unproved=unproved)
+            facts = job.broadcast(facts, 0)
+        if facts is None:
+            return
+        tokens, ends, logits, used, unproved = facts
+        decoder = decoder or LoadedDecoder(interface, backend, True, longest, Edit().program)
+        with job.abort_on_error():
+            gaps = step_gaps(decoder, tokens, dict(zip(ends, logits, strict=True)), used)
+        with job.raise_on_all():
+            name, error = interface.decoder.logits, max(each.error for each, _ in gaps.values())
+            unproved += judge_steps(gaps, expected, name, tolerance.given is not None) if job.rank == 0 else []
+        dims, ranks = {"tokens": tokens.shape[1]}, len(interface.manifest.ranks)
+        yield Verification(error, used, {name: error}, dims, ranks, unproved=job.broadcast(unproved, 0))
 
 
 def _variants_taking(programs: Sequence[Program], shapes: Mapping[str, Sequence[int]]) -> list[Program]:

@@ -4,18 +4,15 @@ from collections.abc import Collection, Mapping
 from functools import cached_property
 from typing import Any
 
-import onnx
-
 from specc.ir.builder import Builder
 from specc.ir.graph import Graph, Value
 from specc.ir.names import fresh
-from specc.ir.source.model import Source
-from specc.ir.write import write_model
 from specc.layout.size import Shape, Size
 from specc.passes.fold import fold_constants
 from specc.passes.load import LOADING, load_graph
 from specc.passes.opset import change_opset
 from specc.passes.rewrite import Editor
+from specc.source.model import Source
 
 _OLDEST_OPSET = 16  # where ScatterND learnt to add
 
@@ -74,15 +71,10 @@ class Appender(Writer, Editor):
 
     def add_output(self, hint: str, tensor: str, like: Value, renames: bool = False) -> str:
         """Renaming a tensor that nothing reads yet saves onnxruntime a copy of it."""
-        if renames and (node := self.value(tensor).owner):
-            node.write(0, value := self.graph.define(Value(self.fresh(hint))))
-            del self.graph.values[tensor]
+        if renames and (value := self.value(tensor)).producer():
+            self.graph.rename(value, self.fresh(hint))
         else:
             value = self.value(self.define(self.fresh(hint), "Identity", tensor))
         value.dtype, value.sizes = like.dtype, like.sizes
         self.graph.outputs.append(value)
         return value.name
-
-    def model(self) -> onnx.ModelProto:
-        self.graph.refresh()
-        return write_model(self.graph)

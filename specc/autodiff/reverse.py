@@ -5,12 +5,11 @@ from dataclasses import dataclass, field
 
 from specc.autodiff import gradients  # noqa: F401 - importing the rules registers them
 from specc.autodiff.forward import Appender
-from specc.autodiff.site import RULES, GradientContext, GradientRule, NoGradientError
+from specc.autodiff.rule import RULES, GradientContext, GradientRule
 from specc.autodiff.terms import Term
-from specc.errors import Faults, SpeccError
+from specc.errors import Faults, SpeccError, UndecidableError, UnsupportedError
 from specc.ir.graph import FLOATS, Node, Value
 from specc.ir.schema import SPECC
-from specc.layout.size import UndecidableError
 from specc.passes.decompose import decompose
 from specc.spec.globs import grouped
 
@@ -61,7 +60,7 @@ def backward(
     walk, faults = _Reversal(emit, _varying(nodes, inputs)), Faults()
     if output in walk.varying:
         emit.scope = _scope(output.name)
-        walk.parts[output] = [(seed or Term(emit, output.name, output.dtype).filled(1, output.dims), output.owner)]
+        walk.parts[output] = [(seed or Term(emit, output.name, output.dtype).filled(1, output.dims), output.producer())]
     for node in reversed(nodes):
         if any(value in walk.parts for value in node.results):
             with faults.collect():
@@ -128,16 +127,16 @@ class _Reversal:
                 mirrors.setdefault(part.name, value)
         self.found.made_for.update((value.name, node) for new in self.emit.added[first:] for value in new.results)
 
-    def ask(self, site: GradientContext) -> Term | None:
-        node, rule = site.node, _rule_of(site.node)
+    def ask(self, context: GradientContext) -> Term | None:
+        node, rule = context.node, _rule_of(context.node)
         try:
             if rule is None:
-                raise NoGradientError(f"specc cannot differentiate {node.op}; write it with other operators")
-            if rule.operands is not None and site.index not in rule.operands:
-                raise NoGradientError(f'specc cannot differentiate it by its operand "{site.x.name}"')
+                raise UnsupportedError(f"specc cannot differentiate {node.op}; write it with other operators")
+            if rule.operands is not None and context.index not in rule.operands:
+                raise UnsupportedError(f'specc cannot differentiate it by its operand "{context.x.name}"')
             if any(value.sizes is None for value in (*node.operands, *node.results)):
-                raise NoGradientError("the rank of one of its tensors is not known")
-            return rule.gradient(site)
-        except (NoGradientError, UndecidableError) as error:
-            causes = error.args or ["it depends on axes or sizes that only running tells"]
+                raise UnsupportedError("the rank of one of its tensors is not known")
+            return rule.gradient(context)
+        except UnsupportedError as error:
+            causes = [f"it {error.reason}"] if isinstance(error, UndecidableError) else error.args
             raise SpeccError(f"{node!r} has no gradient", *causes, place=self.emit.graph.source.place) from None

@@ -16,8 +16,8 @@ from numpy.lib.format import read_array, write_array
 from specc.bundle.read import DTYPES
 from specc.errors import SpeccError
 from specc.files import PathLike, whole_file
-from specc.ir.constant import Array
 from specc.schemas.bundle_pb2 import Tensor
+from specc.source.constant import Array
 
 _USER_DEFINED = 2
 _BAD_ARCHIVE = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError)

@@ -8,10 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from specc.errors import SpeccError
-from specc.ir.constant import Array
+from specc.ir.graph import Value
 from specc.layout.cut import piece_range
 from specc.layout.size import shape_text
 from specc.schemas.bundle_pb2 import Bundle, Port, Tensor
+from specc.source.constant import Array
 
 Lengths = tuple[int, ...]
 
@@ -153,3 +154,12 @@ def _window(name: str, shape: Lengths, part: Part) -> _Window:
         held += ranges
         local.append(math.prod(map(len, ranges)))
     return _Window(tuple(factors), tuple(slice(r.start, r.stop) for r in held), tuple(map(len, held)), tuple(local))
+
+
+def declared_tensor(value: Value) -> Tensor:
+    """Returns an input's or an output's entry for the manifest."""
+    shape = [Tensor.Length(size=n) if isinstance(n, int) else Tensor.Length(symbol=str(n)) for n in value.dims]
+    is_optional = value.container is not None and value.container.HasField("optional_type")
+    return Tensor(
+        name=value.name, dtype=value.type_name, shape=shape, unknown_rank=value.sizes is None, is_optional=is_optional
+    )

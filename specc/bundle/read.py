@@ -13,14 +13,14 @@ from google.protobuf.message import DecodeError, Message
 from specc.bundle.ports import check_port
 from specc.errors import Faults, SpeccError
 from specc.files import inside
-from specc.ir.constant import Constant, numpy_type
-from specc.ir.source.model import read_bytes
-from specc.ir.source.structure import check_structure
-from specc.ir.source.text_files import TEXT_FILES
-from specc.ir.source.walk import every_node, node_tensors
 from specc.progress import progress
 from specc.schemas.bundle_pb2 import Bundle, WeightFile
 from specc.schemas.plan_pb2 import PlanRecord
+from specc.source.constant import Constant, numpy_type
+from specc.source.model import Source, read_bytes
+from specc.source.structure import check_structure
+from specc.source.text_files import TEXT_FILES
+from specc.source.walk import every_node, node_tensors
 
 MANIFEST = "manifest.json"
 DTYPES = {numpy_type(dtype).name: numpy_type(dtype) for dtype in onnx.helper.get_all_tensor_dtypes()}
@@ -182,3 +182,8 @@ def _inconsistencies(manifest: Bundle) -> Iterator[str]:
                     yield f'rank {index} lists "{port.name}", which the model does not have'
                 elif fault := check_port(port, tensors.get(port.name)):
                     yield f'"{port.name}" on rank {index} {fault}'
+
+
+def rank_source(folder: Path, file: str) -> Source:
+    """Returns a rank's graph as a model to be loaded."""
+    return Source(read_graph(folder, file), folder / file)

@@ -7,8 +7,8 @@ import onnx
 
 from specc.bundle.ports import Part, part_of, whole_length
 from specc.errors import SpeccError
-from specc.ir.constant import numpy_type
 from specc.schemas.bundle_pb2 import Bundle, Port, Tensor
+from specc.source.constant import numpy_type
 
 _Pieces = list[tuple[Part, onnx.TypeProto]]
 

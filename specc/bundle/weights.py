@@ -9,11 +9,11 @@ from typing import BinaryIO
 
 import xxhash
 
-from specc.ir.constant import Array, to_bytes
 from specc.layout.layout import slice_of
 from specc.lower.weights import Slot, WeightGroup, WeightGroups
 from specc.progress import progress
 from specc.schemas.bundle_pb2 import WeightFile
+from specc.source.constant import Array, to_bytes
 
 _WRITERS = 2
 

@@ -9,23 +9,26 @@ from pathlib import Path
 import xxhash
 from google.protobuf import json_format
 
-from specc.bundle.decoder import interface_of
 from specc.bundle.layouts import port_of
+from specc.bundle.ports import declared_tensor
 from specc.bundle.read import FORMAT, MANIFEST
 from specc.bundle.record.write import record_bytes
 from specc.bundle.weights import write_weights
-from specc.collector import collector_paused
+from specc.decoder.interface import interface_of
+from specc.decoder.padding import padding_obstacle
 from specc.files import PathLike, whole_folder
+from specc.gc_pause import gc_paused
 from specc.ir.graph import Value
 from specc.ir.infer.shapes import may_copy
 from specc.ir.inputs import names_of
-from specc.ir.source.fingerprint import fingerprinting
 from specc.lower.names import local_names
 from specc.lower.rank import rank_models
 from specc.lower.weights import WeightGroups
-from specc.plan.batch import independent_batch
+from specc.passes.load import load_graph
 from specc.plan.plan import Plan
-from specc.schemas.bundle_pb2 import Bundle, Default, ReshapedLength, Tensor
+from specc.rules.rows import independent_batch
+from specc.schemas.bundle_pb2 import Bundle, Decoder, Default, ReshapedLength
+from specc.source.fingerprint import fingerprinting
 
 _RECORD = "plan.pb"
 _OWN_FILE = re.compile(rf"{MANIFEST}|{_RECORD}|rank\d+\.onnx|weights\d+-\d+\.bin|\.DS_Store")
@@ -47,7 +50,7 @@ def write_bundle(plan: Plan, path: PathLike, text_files: Mapping[str, Path] | No
         (folder / MANIFEST).write_text(json.dumps(fields, indent=1) + "\n")
 
 
-@collector_paused()
+@gc_paused()
 def write_graphs(plan: Plan, save: Callable[[str, bytes], object]) -> tuple[Bundle, WeightGroups]:
     """All that does not take reading the weights. `save` is given each file's name and content."""
     names, weight_groups, manifest = local_names(plan), WeightGroups(plan), _manifest(plan)
@@ -69,15 +72,15 @@ def _manifest(plan: Plan) -> Bundle:
     manifest = Bundle(
         format=FORMAT,
         mesh=plan.spec.mesh,
-        inputs=map(_tensor, graph.inputs),
-        outputs=(_tensor(graph.values[info.name]) for info in written.output),
+        inputs=map(declared_tensor, graph.inputs),
+        outputs=(declared_tensor(graph.values[info.name]) for info in written.output),
         defaults=map(_default, graph.defaults),
         fixed=plan.spec.fix,
         plan=_RECORD,
         batch=batch,
         pads_batch=bool(batch),
         broadcasts_rows=graph.broadcasts_rows,
-        decoder=interface_of(graph),
+        decoder=_decoder(plan),
     )
     for name in plan.requires | graph.longest:
         manifest.requires.add(dim=name, multiple_of=plan.requires.get(name, 1), at_most=graph.longest.get(name))
@@ -93,18 +96,19 @@ def _manifest(plan: Plan) -> Bundle:
     return manifest
 
 
-def _tensor(value: Value) -> Tensor:
-    shape = [Tensor.Length(size=n) if isinstance(n, int) else Tensor.Length(symbol=str(n)) for n in value.dims]
-    is_optional = value.container is not None and value.container.HasField("optional_type")
-    return Tensor(
-        name=value.name, dtype=value.type_name, shape=shape, unknown_rank=value.sizes is None, is_optional=is_optional
-    )
+def _decoder(plan: Plan) -> Decoder | None:
+    """Where `--dim` has fixed the length of the mask, a shorter text is padded, which must not change its answer."""
+    decoder, bound = interface_of(plan.graph), {dim.name: dim.size for dim in plan.spec.dims}
+    if decoder and decoder.mask and bound and isinstance(slots := plan.graph.values[decoder.mask].dims[1], int):
+        unbound = load_graph(plan.graph.source, fix={it.name: it.value for it in plan.spec.fix})
+        decoder.obstacle = padding_obstacle(unbound, decoder, slots)
+    return decoder
 
 
 def _default(value: Value) -> Default:
     if value.known is None:
-        return Default(tensor=_tensor(value))
-    return Default(tensor=_tensor(value), is_compiled_in=True, value=json.dumps(value.known.tolist()))
+        return Default(tensor=declared_tensor(value))
+    return Default(tensor=declared_tensor(value), is_compiled_in=True, value=json.dumps(value.known.tolist()))
 
 
 def _is_bundle(folder: Path) -> bool:

@@ -8,7 +8,7 @@ from specc.cli.ranks import add_backend, add_inputs, add_tuning, on_ranks
 from specc.errors import OutsideError
 
 if TYPE_CHECKING:
-    from specc.api.bench import Benchmark, GenerationTiming
+    from specc.measure.bench import Benchmark, GenerationTiming
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,8 +23,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from specc.api.backends import open_backend
-    from specc.api.bench import Workload, bench, bench_generation
+    from specc.api.backends import open_backend, open_programs
+    from specc.measure.bench import Workload, bench, bench_generation
 
     args.backend = args.backend or _parallel_backend(args.bundle)
     workload = Workload(
@@ -39,9 +39,11 @@ def run(args: argparse.Namespace) -> None:
 
     def work(reports: bool) -> None:
         with open_backend(args.backend, args.provider, args.threads) as backend:
-            result = bench(args.bundle, backend, workload)
+            with backend.job.raise_on_all():
+                programs = open_programs(args.bundle)
+            result = bench(programs, backend, workload)
         with open_backend(args.backend, args.provider, args.threads) as backend:  # so that no weight is held twice
-            generation = bench_generation(args.bundle, backend, args.prompt_tokens, args.max_new_tokens)
+            generation = bench_generation(programs, backend, args.prompt_tokens, args.max_new_tokens)
         if reports:
             print_result(
                 args,

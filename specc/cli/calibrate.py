@@ -22,9 +22,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from specc.api.backends import open_backend
-    from specc.api.calibrate import calibrate
     from specc.cost.profiles import profile_data, profile_text
     from specc.files import whole_file
+    from specc.measure.calibrate import calibrate
     from specc.runtime.backends.launch import is_launched
     from specc.spec.validate import check_ranks
 

@@ -9,8 +9,8 @@ from specc.cli.options import add_json, print_result
 from specc.errors import SpeccError, UsageError, printable
 
 if TYPE_CHECKING:
-    from specc.api.probe.run import Report
-    from specc.ascend.device.doctor import Part
+    from specc.ascend.device.doctor import Component
+    from specc.ascend.probe.run import Report
 
 _REPORT = "specc-probe.json"
 
@@ -34,7 +34,8 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _probe(args: argparse.Namespace) -> None:
-    from specc.api.probe.run import FAILS, probe
+    from specc.api.probe import probe
+    from specc.ascend.probe.run import FAILS
     from specc.files import whole_file
 
     with whole_file(path := args.output or _REPORT) as file:  # first, so that a bad path costs no probe
@@ -45,13 +46,13 @@ def _probe(args: argparse.Namespace) -> None:
         raise SpeccError(f"these cases fail here: {', '.join(failed)}", f"please send {path} to specc's maintainers")
 
 
-def _part_lines(parts: Sequence["Part"]) -> Iterator[str]:
+def _part_lines(parts: Sequence["Component"]) -> Iterator[str]:
     for part in parts:
         yield f"{part.name:<5} {'found' if part.found else f'missing, for {part.needed_for}'}: {part.detail}"
 
 
 def _report_lines(report: "Report", path: str) -> Iterator[str]:
-    from specc.api.calibrate import MATRIX_BYTES
+    from specc.measure.calibrate import MATRIX_BYTES
     from specc.report.text import bytes_text, seconds_text
 
     yield from _part_lines(report.parts)

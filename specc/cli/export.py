@@ -6,6 +6,7 @@ import shlex
 from typing import TYPE_CHECKING
 
 from specc.cli.options import (
+    add_dump_passes,
     add_input_shape,
     add_json,
     assignment,
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 
 _OPTIONS = (
     *("soc", "max_length", "precision", "keep_dtype", "keep_dtype_from", "weights", "fuse", "aipp", "memory"),
-    *("opset", "host_cpu", "atc_flags", "jobs", "timeout"),
+    *("opset", "host_cpu", "atc_flags", "jobs", "timeout", "dump_passes"),
 )
 
 
@@ -66,6 +67,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--jobs", type=positive, default=1, metavar="N", help="ATC processes at once (1)")
     parser.add_argument("--timeout", type=float, default=3600, metavar="SECONDS", help="the limit for each (3600)")
     parser.add_argument("--no-build", action="store_true", help="write the segments and build.sh, and do not run ATC")
+    add_dump_passes(parser)
     add_json(parser)
 
 

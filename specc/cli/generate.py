@@ -8,7 +8,7 @@ from contextlib import closing
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from specc.cli.options import add_json, add_tokenizer, length, positive
+from specc.cli.options import add_dump_passes, add_json, add_tokenizer, length, positive
 from specc.cli.ranks import add_backend, add_emulation, add_provider, add_threads, interruption, on_ranks
 from specc.errors import UsageError, printable
 
@@ -69,6 +69,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--no-optimize", action="store_true", help="turn off fusion and onnxruntime's graph optimisation"
     )
     add_emulation(parser)
+    add_dump_passes(parser)
     add_json(parser)
 
 
@@ -86,10 +87,10 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _prepare(args: argparse.Namespace) -> "tuple[Interface, Text, list[Request]]":
-    from specc.api.generator import open_decoder
-    from specc.generate.request import GenerateOptions, make_requests
+    from specc.api.backends import open_programs
+    from specc.generate.request import GenerateOptions, make_requests, open_decoder
 
-    interface, text = open_decoder(args.bundle, args.tokenizer)
+    interface, text = open_decoder(open_programs(args.bundle), args.tokenizer)
     options: Any = {key: getattr(args, key) for key in GenerateOptions.__annotations__}
     with closing(text):
         return (
@@ -101,23 +102,26 @@ def _prepare(args: argparse.Namespace) -> "tuple[Interface, Text, list[Request]]
 
 def _work(args: argparse.Namespace, reports: bool) -> None:
     from specc.api.backends import open_backend
-    from specc.generate.loop import Loop
+    from specc.generate.load import LoadedDecoder
+    from specc.generate.loop import generate
     from specc.generate.request import longest_of
     from specc.generate.transcript import Transcript
+    from specc.passes.pipeline import dumping
 
     with open_backend(args.backend, args.provider, args.threads, not args.no_optimize, args.emulate_float16) as backend:
         with backend.job.raise_on_all():
             interface, text, requests = _prepare(args)
-        loop = Loop(interface, backend, not args.no_optimize, longest_of(interface, text))
+        with dumping(args.dump_passes if reports else None):
+            decoder = LoadedDecoder(interface, backend, not args.no_optimize, longest_of(interface, text))
         streams, printer = reports and not args.json, _Printer(len(requests))
         transcript = Transcript(requests, text, streams)
         try:
             with interruption(args) as is_interrupted:
-                for token in map(transcript.add, loop.generate(requests, is_interrupted)):
+                for token in map(transcript.add, generate(decoder, requests, is_interrupted)):
                     if streams:
                         printer.add(token)
         finally:
-            del loop  # the tokenizer takes the weights' memory
+            del decoder  # the tokenizer takes the weights' memory
             printer.finish()
             if reports and args.json and isinstance(sys.exception(), KeyboardInterrupt | None):
                 print(json.dumps(transcript.generation().as_dict(), indent=2), flush=True)

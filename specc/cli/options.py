@@ -93,11 +93,15 @@ def add_plan(parser: argparse.ArgumentParser) -> None:
     )
     plan.add_argument("--soc", metavar="NAME", help="use only this Ascend chip's collectives")
     add_hardware(plan)
-    plan.add_argument("--dump-passes", metavar="DIR", help="write the graph after each pass, as text")
+    add_dump_passes(plan)
     plan.add_argument("--auto", action="store_true", help="search for the best mesh, stages and layouts")
     plan.add_argument("--memory", metavar="SIZE", help="with --auto, what each device has, such as 32GiB")
     plan.add_argument("--objective", choices=("latency", "throughput"), help="for --auto (default: latency)")
     plan.add_argument("--time-limit", type=float, metavar="SECONDS", help="for --auto (default: 60)")
+
+
+def add_dump_passes(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument("--dump-passes", metavar="DIR", help="write the graph after each pass, as text")
 
 
 def add_hardware(flags: argparse._ActionsContainer) -> None:

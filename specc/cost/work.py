@@ -4,12 +4,12 @@ import math
 from collections.abc import Mapping
 
 from specc.cost.hardware import Work
-from specc.ir.constant import bits_of
 from specc.ir.graph import Node, Value
 from specc.ir.schema import MIXTURES
 from specc.layout.layout import Layout
 from specc.layout.size import Shape, evaluate, product
 from specc.rules.rule import Kind, Rule, widened
+from specc.source.constant import bits_of
 
 
 def _ops(names: str) -> frozenset[str]:

@@ -8,8 +8,8 @@ import numpy as np
 
 from specc.errors import SpeccError
 from specc.generate.sampler import TokenSampler
-from specc.ir.constant import Array
 from specc.runtime.backend import Job
+from specc.source.constant import Array
 
 _WIDENING = 16
 

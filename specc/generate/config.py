@@ -7,7 +7,7 @@ from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 from specc.errors import SpeccError, UsageError, flag_text, nearest
-from specc.ir.source.text_files import TextFiles, read_json
+from specc.source.text_files import TextFiles, read_json
 
 
 class GenerationConfig(NamedTuple):

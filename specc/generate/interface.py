@@ -1,9 +1,11 @@
-"""The calls that a folder's decoder takes."""
+"""Which calls the decoder in a bundle or a package takes."""
 
+import math
 from collections.abc import Sequence
+from itertools import chain
 from typing import NamedTuple
 
-from specc.bundle.ports import part_of, tensor_named
+from specc.bundle.ports import part_of, tensor_named, unit_of
 from specc.errors import SpeccError, flag_text
 from specc.runtime.schedule import Program
 from specc.schemas.bundle_pb2 import Bundle, Requirement, Tensor
@@ -20,7 +22,7 @@ class Variant(NamedTuple):
 
 
 class Interface:
-    """Raises if the programs are no decoder's, or cannot take one token at a time."""
+    """A decoder's programs and their lengths. It raises unless they can take one token at a time."""
 
     def __init__(self, programs: Sequence[Program]) -> None:
         self.programs, self.manifest, self.place = programs, programs[0].manifest, str(programs[0].folder)
@@ -48,12 +50,39 @@ class Interface:
         return min(filter(None, limits), default=None)
 
     @property
+    def batches(self) -> list[int]:
+        """The batch sizes that the programs are built for, or else the smallest one that they take."""
+        return sorted({step.batch or self.row_unit for step in self._steps})
+
+    @property
     def is_package(self) -> bool:
         return not self.manifest.ranks[0].model
 
     @property
-    def is_shared(self) -> bool:
-        return all(cache.is_shared for cache in self.decoder.caches)
+    def row_unit(self) -> int:
+        """The number that a symbolic batch must be a multiple of."""
+        return unit_of(self.manifest, tensor_named(self.manifest.inputs, self.decoder.tokens).shape[0].symbol)
+
+    @property
+    def has_one_row_a_rank(self) -> bool:
+        """Whether each rank has a single row of its caches in the smallest batch."""
+        caches, batch = {cache.past for cache in self.decoder.caches}, self.batches[0]
+        parts = (part_of(port) for rank in self.manifest.ranks for port in rank.inputs if port.name in caches)
+        return all(math.prod(share.pieces for share in chain(*part[:1])) == batch for part in parts)
+
+    @property
+    def keeps_caches_in_place(self) -> bool:
+        """Whether the plan lets a cache's input and output be one buffer, with a row for each text."""
+        for rank in self.manifest.ranks:
+            parts = {port.name: part_of(port) for port in (*rank.inputs, *rank.outputs)}
+            if any(parts.get(cache.past) != parts.get(cache.present) for cache in self.decoder.caches):
+                return False
+        return self.has_one_row_a_rank and self._steps[0].new is None and self._steps[0].past is None
+
+    @property
+    def gives_every_position(self) -> bool:
+        shape = tensor_named(self.manifest.outputs, self.decoder.logits).shape
+        return len(shape) == 3 and bool(shape[1].symbol)
 
     @property
     def takes_left_padding(self) -> bool:
@@ -87,17 +116,19 @@ class Interface:
             length = tensor_named(manifest.inputs, name).shape[dim] if name else Tensor.Length()
             return length.size if length.HasField("size") else None
 
-        tokens, cache = self.decoder.tokens, min(self.decoder.caches, key=lambda cache: cache.window)
-        past = None if cache.window else size(cache.past, cache.axis)
+        # Beside the keys and values there may be state of a fixed size, such as a window's or a convolution's.
+        tokens, slots = self.decoder.tokens, [size(it.past, it.axis) for it in self.decoder.caches if not it.window]
+        past = None if None in slots else max(filter(None, slots), default=None)
         return Variant(number, size(tokens, 0), size(tokens, 1), past, size(self.decoder.mask, 1))
 
     def _can_continue(self, variant: Variant) -> bool:
         """A cache of fixed length must have room for the mask, or else be a window that padding fills."""
         if self.decoder.span:
             return True
+        is_shared = all(cache.is_shared for cache in self.decoder.caches)
         if variant.past is None:
-            return variant.total is None or self.is_shared
-        if self.is_shared:
+            return variant.total is None or is_shared
+        if is_shared:
             return variant.total == variant.past
         return self.takes_left_padding and variant.total == variant.past + (variant.new or -1)
 

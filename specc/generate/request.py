@@ -7,11 +7,14 @@ from typing import Any, NamedTuple, TypedDict, Unpack
 import numpy as np
 
 from specc.errors import SpeccError, UsageError, nearest
+from specc.files import PathLike
 from specc.generate.chat import Messages
 from specc.generate.config import GenerationConfig, make_config
 from specc.generate.interface import Interface
 from specc.generate.text import Text
-from specc.ir.limits import LONGEST_TEXT
+from specc.runtime.schedule import Program
+from specc.source.limits import LONGEST_TEXT
+from specc.source.text_files import files_in, with_tokenizer
 
 Prompt = str | Sequence[int] | Messages | Mapping[str, Any]
 
@@ -142,3 +145,9 @@ def _tokens(name: str, prompt: Any, text: Text, vocabulary: int) -> list[int]:
     if outside := [token for token in tokens if not 0 <= token < vocabulary]:
         raise SpeccError(f"{name} has the id {outside[0]}, outside the vocabulary of 0 to {vocabulary - 1}")
     return tokens
+
+
+def open_decoder(programs: Sequence[Program], tokenizer: PathLike | None = None) -> tuple[Interface, Text]:
+    """Reads the decoder's interface and text files, and loads no rank."""
+    folder = programs[0].folder
+    return Interface(programs), Text(with_tokenizer(files_in(folder), tokenizer), str(folder))

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from specc.generate.config import GenerationConfig
-from specc.ir.constant import Array
+from specc.source.constant import Array
 
 _FIRST_CANDIDATES = 64
 

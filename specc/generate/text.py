@@ -10,7 +10,7 @@ from specc.errors import OutsideError, SpeccError
 from specc.generate.chat import ChatTemplate, Messages
 from specc.generate.config import Stored, stored_settings
 from specc.generate.tokenizer import Tokenizer, named_tokens, tokenizer_config
-from specc.ir.source.text_files import TOKENIZER, TextFiles, read_json, read_text
+from specc.source.text_files import TOKENIZER, TextFiles, read_json, read_text
 
 _LENGTHS = ("context_length", "max_position_embeddings", "n_positions")
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from specc.errors import SpeccError
-from specc.ir.source.text_files import TOKENIZER, TextFiles, read_json, read_text
+from specc.source.text_files import TOKENIZER, TextFiles, read_json, read_text
 
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 # Those that the tokenizer lacks get their ids in this order.

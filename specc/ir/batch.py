@@ -5,11 +5,12 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from specc.errors import UnsupportedError
 from specc.ir.graph import Graph, Node, Value
 from specc.ir.infer.shapes import joined_shapes
 from specc.ir.inputs import declared_inputs
 from specc.ir.schema import BROADCASTING
-from specc.layout.size import Shape, Size, UndecidableError, broadcast_parts, quotient, symbol, symbols
+from specc.layout.size import Shape, Size, broadcast_parts, quotient, symbol, symbols
 
 # For each operand, the dimension that has the batch.
 _BATCH_DIMS: dict[str, dict[int, int]] = {
@@ -73,7 +74,7 @@ def ties(node: Node) -> Iterator[Tie]:
         return
     try:
         yield from _ties(node, [value.dims for value in node.operands])
-    except (UndecidableError, IndexError):  # the operands are not those of the operator that is meant
+    except (UnsupportedError, IndexError):  # the operands are not those of the operator that is meant
         return
 
 

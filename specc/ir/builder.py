@@ -8,11 +8,11 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from specc.ir.constant import Array, numpy_type
 from specc.ir.graph import Value
 from specc.ir.names import fresh
 from specc.ir.schema import input_positions
 from specc.layout.size import Size, Symbol, is_static, maximum, minimum, product, scale_of, terms
+from specc.source.constant import Array, numpy_type
 
 
 class Builder:

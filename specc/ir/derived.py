@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 from onnx import TensorProto, numpy_helper
 
-from specc.ir.constant import Array, Constant
+from specc.source.constant import Array, Constant
 
 _Blocks = Iterator[tuple[int, Array]]
 

@@ -1,28 +1,32 @@
 """The graph that the compiler works on. It is onnx-ir's, with symbolic sizes and lazy constants on its values."""
 
 import math
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar, cast
 
 import onnx
 import onnx_ir
-from onnx import TensorProto
+from onnx import TensorProto, helper
 
-from specc.errors import SpeccError
-from specc.ir.constant import Array, Constant, numpy_type, stored_bytes
+from specc.errors import SpeccError, UndecidableError
 from specc.ir.names import fresh
-from specc.ir.schema import RANDOM, input_positions
-from specc.ir.source.model import Source
-from specc.layout.size import Shape, Size, Symbol, UndecidableError, evaluate, product, shape_text, symbols
+from specc.ir.schema import input_positions
+from specc.layout.size import Shape, Size, Symbol, evaluate, product, shape_text, symbols
+from specc.source.constant import Array, Constant, numpy_type, stored_bytes
+from specc.source.model import Source
+from specc.source.seeds import RANDOM
 
 HALVES = frozenset([TensorProto.FLOAT16, TensorProto.BFLOAT16])
 FLOATS = HALVES | {TensorProto.FLOAT, TensorProto.DOUBLE}
 
 # Parameters that are lists, though onnxruntime may take them in a tensor of any rank.
 LISTS = frozenset(["axes", "ends", "pads", "repeats", "scales", "shape", "sizes", "starts", "steps"])
+# The inputs that decide a shape or a branch.
+SETTINGS = LISTS | set("axis cond delta depth frame_length frame_step K limit size split start".split())  # noqa: SIM905
 
+
+_View = TypeVar("_View")
 
 INDEX_TYPES = (TensorProto.INT64, TensorProto.INT32)
 _MOST_INDICES = 256
@@ -41,22 +45,32 @@ def is_small(dtype: int, shape: Sequence[Size | None] | None) -> bool:
 
 
 class Use(NamedTuple):
+    """A place where a node reads a value."""
+
     node: "Node"
     operand: int  # a position in `node.reads`
 
     @property
+    def parameter(self) -> str:
+        """The operand's name in the schema of a standard operator, or else nothing."""
+        positions = {} if self.node.domain else input_positions(self.node.op, self.node.opset)
+        return next((name for name, index in positions.items() if index == self.operand), "")
+
+    @property
     def is_list(self) -> bool:
         """Whether the node reads the operand as a list of settings, such as axes or scales."""
-        positions = {} if self.node.domain else input_positions(self.node.op, self.node.opset)
-        return any(index == self.operand and name in LISTS for name, index in positions.items())
+        return self.parameter in LISTS
+
+    @property
+    def is_setting(self) -> bool:
+        """Whether the operand configures the node, as a shape or a bound does, and is no data."""
+        return self.parameter in SETTINGS or (self.node.op, self.operand) in (("ConstantOfShape", 0), ("Trilu", 1))
 
 
 class Value(onnx_ir.Value):
     """An input, a constant, a list of sizes that shape folding worked out, or a node's result."""
 
-    __slots__ = (
-        "constant", "container", "declared", "dtype", "from_weights", "is_weight", "known", "owner", "readers", "sizes",
-    )  # fmt: skip
+    __slots__ = ("constant", "container", "declared", "dtype", "from_weights", "is_weight", "known", "sizes")
     name: str
     dtype: int  # type: ignore[assignment]
 
@@ -71,12 +85,30 @@ class Value(onnx_ir.Value):
         self.dtype, self.sizes = dtype, sizes
         self.container = container  # the type of a sequence, map or optional, which has no `dtype`
         self.declared: onnx.TypeProto | None = None  # what the file says, which may be stale
-        self.owner: Node | None = None
         self.constant: Constant | None = None
         self.known: Array | None = None  # the elements, if few; of dtype object if some are symbolic sizes
         self.from_weights = False  # a constant, or computed from constants alone
         self.is_weight = False  # that, an input that is used as a weight, or the experts that were picked from either
-        self.readers: list[Use] = []  # as of the last `Graph.refresh`
+
+    if TYPE_CHECKING:
+
+        def producer(self) -> "Node | None": ...
+
+    def uses(self) -> list[Use]:  # type: ignore[override]
+        """Returns its uses in its own graph. A use inside a body counts as one by the node that holds the body."""
+        found = []
+        for node, index in cast(Sequence[Use], super().uses()):
+            holder = _outermost(node, self)
+            if holder is node:
+                found.append(Use(node, index))
+            elif holder and (use := Use(holder, len(holder.inputs) + holder.captured.index(self))) not in found:
+                found.append(use)
+        return found
+
+    def replace_all_uses_with(self, replacement: Any, /, replace_graph_outputs: bool = False) -> None:
+        """Redirects the nodes that read it, in bodies too. `Graph.replace_output` replaces an output."""
+        for node, index in super().uses():
+            node.replace_input_with(index, replacement)
 
     def store(self, constant: Constant) -> "Value":
         """Makes this value that constant."""
@@ -112,7 +144,7 @@ class Value(onnx_ir.Value):
 
     @property
     def is_read(self) -> bool:
-        return bool(self.readers) or self.is_graph_output()
+        return bool(self.uses()) or self.is_graph_output()
 
     @property
     def nbytes(self) -> int:
@@ -144,8 +176,8 @@ class Node(onnx_ir.Node):
     """An optional operand or result that is left out is `None` in `reads` and `writes`."""
 
     __slots__ = (
-        *("attrs", "calls", "captured", "op", "opset", "origin", "path", "reads", "settings", "signature"),
-        *("operands", "results", "source", "subgraphs", "writes"),
+        *("attrs", "calls", "op", "opset", "origin", "path", "settings", "signature"),
+        *("results", "source", "subgraphs", "writes"),
     )
     name: str
     inputs: tuple[Value | None, ...]
@@ -172,14 +204,23 @@ class Node(onnx_ir.Node):
         self.calls: tuple[Call, ...] = ()  # the functions that it was inlined from
         self.signature: Hashable = None  # equal for nodes that differ only in names and large weights
         self.results = list(filter(None, writes))
-        for value in self.results:
-            value.owner = self
-        self.set_captured(())
+        for body in self.subgraphs:
+            body.holder = self
 
-    def set_captured(self, values: tuple[Value, ...]) -> None:
-        """They are what its subgraphs read from outside, and end `reads`. `operands` is that without the gaps."""
-        self.captured, self.reads = values, self.inputs + values
-        self.operands = list(filter(None, self.reads))
+    @property
+    def captured(self) -> tuple[Value, ...]:
+        """The values that its bodies read from outside."""
+        return tuple(dict.fromkeys(value for body in self.subgraphs for value in body.outer_values))
+
+    @property
+    def reads(self) -> tuple[Value | None, ...]:
+        """Its inputs, and then what it captures."""
+        return self.inputs + self.captured if self.subgraphs else self.inputs
+
+    @property
+    def operands(self) -> list[Value]:
+        """`reads` without the gaps."""
+        return [value for value in self.reads if value is not None]
 
     @property
     def is_random(self) -> bool:
@@ -187,21 +228,31 @@ class Node(onnx_ir.Node):
 
     def replace_input_with(self, index: int, value: Any) -> None:
         super().replace_input_with(index, value)
-        self.set_captured(self.captured)
+        if self.graph:
+            self.graph.note_edit()
 
     def write(self, index: int, value: Value) -> None:
-        """Makes `value` a result of this node. It keeps its name and its readers, whatever gave it before."""
+        """Makes `value` a result of this node. It keeps its name and its uses, whatever gave it before.
+
+        onnx-ir has no public way to do so, and annotations need a value to outlive the node that a pass replaces.
+        """
+        self.release(self.writes[index : index + 1])
         self.writes = (*self.writes[:index], value, *self.writes[index + 1 :])
         self.results = list(filter(None, self.writes))
         self._outputs = (*self._outputs[:index], value, *self._outputs[index + 1 :])
-        value._producer, value._index, value.owner = self, index, self
+        value._producer, value._index = self, index
         self.signature = None  # the value has yet to get its type
 
-    def capture(self) -> None:
-        """Finds what its subgraphs read from outside."""
-        for graph in self.subgraphs:
-            graph.refresh()
-        self.set_captured(tuple(dict.fromkeys(value for graph in self.subgraphs for value in graph.outer_values())))
+    def set_attribute(self, name: str, value: Any) -> None:
+        """Gives another value to an attribute that it has."""
+        self.attributes[name] = attribute = Attribute(name, value, helper.make_attribute(name, value))
+        self.attrs[name], self.settings = value, tuple(attribute if it.name == name else it for it in self.settings)
+
+    def release(self, results: Iterable[Value | None]) -> None:
+        """Leaves these results without a producer, unless another node gives them by now."""
+        for value in results:
+            if value and value.producer() is self:
+                value._producer = value._index = None
 
     def slot(self, result: Value) -> int:
         """Its position along `reads + writes`."""
@@ -254,32 +305,45 @@ class Call:
     name: str
     op: str
     path: str
+    graph: "Graph"
     arguments: list[str]  # the names of the values that `inputs` are copies of
     inputs: list[Value] = field(default_factory=list)
     writes: list[Value] = field(default_factory=list)
-    body: list[Node] = field(default_factory=list)
 
     def __repr__(self) -> str:
         return f'node "{self.name}" ({self.op})'
 
 
+class _view(Generic[_View]):  # noqa: N801 - it is used as a decorator
+    """A property of a graph that is worked out from its nodes on demand, and kept until the next edit."""
+
+    def __init__(self, compute: "Callable[[Graph], _View]") -> None:
+        self._compute, self._name = compute, compute.__name__
+
+    def __get__(self, graph: "Graph", _: object = None) -> _View:
+        if self._name not in graph._views:
+            graph._views[self._name] = self._compute(graph)
+        return cast(_View, graph._views[self._name])
+
+
 class Graph(onnx_ir.Graph):
-    """A model's graph, or the body of one of its nodes. A pass that edits it calls `refresh` when it is done."""
+    """A model's graph, or the body of one of its nodes. Every edit takes effect at once."""
 
     inputs: list[Value]  # type: ignore[assignment]
     outputs: list[Value]  # type: ignore[assignment]
 
     def __init__(self, source: Source, opsets: Mapping[str, int], name: str = "", parent: "Graph | None" = None):
-        super().__init__((), (), nodes=(), name=name)
+        self._views: dict[str, Any] = {}
         self.source, self.opsets, self.parent = source, dict(opsets), parent
+        super().__init__((), (), nodes=(), name=name)
         self.values: dict[str, Value] = {}  # dead ones too: a spec may name them
         self.taken: dict[str, int] = parent.taken if parent else {}  # every name in the model
         self.shared: dict[Hashable, Any] = parent.shared if parent else {}  # what repeated layers work out once
-        self.nodes: list[Node] = []  # producers first
+        self.holder: Node | None = None  # the node whose body it is
         self.calls: list[Call] = []
         self.removed: list[Node] = []  # replaced, folded or unused, but still there for a spec to name
         self.kept: set[Node | Value] = set()  # annotated, so that no pass may replace or drop them
-        self.tensor_ranks = 1  # the size of the mesh axis `tp`
+        self.tensor_ranks = 1  # how many ranks the plan is to split linear layers over
         self.deals_experts = False  # the plan is to give ranks whole experts
         self.defaults: list[Value] = []  # inputs with a stored value; one that is `known` is folded in
         self.longest: dict[str, int] = {}  # what the graph takes some symbols never to exceed
@@ -317,43 +381,62 @@ class Graph(onnx_ir.Graph):
         self.rename(new, name)
 
     def retire(self, nodes: Sequence[Node]) -> None:
-        """Removes the nodes, for a pass that does nothing else."""
-        if nodes:
-            self.remove(nodes)
-            self.removed += nodes
-            self.refresh()
+        """Removes nodes that a spec may still name."""
+        self.remove(nodes)
+        self.removed += nodes
 
-    def detach(self, value: Value) -> None:
-        """Frees a value from the node that gave it."""
-        value._producer = value._index = value.owner = None
+    def append(self, node: Any, /) -> None:
+        self.extend([node])
 
-    def refresh(self) -> None:
-        """Brings `nodes`, every value's `readers` and all that follows from them up to date."""
-        self.nodes = cast(list[Node], list(self))
-        for cached in ("heirs", "origins", "position"):
-            self.__dict__.pop(cached, None)
-        for value in self.values.values():
-            value.readers = []
-        for call in self.calls:
-            call.body = []
-        for node in self.nodes:
-            if node.subgraphs:
-                node.capture()
-            for call in node.calls:
-                call.body.append(node)
-            for index, read in enumerate(node.reads):
-                if read and (not self.parent or self.values.get(read.name) is read):
-                    read.readers.append(Use(node, index))
+    def extend(self, nodes: Any, /) -> None:
+        super().extend(nodes)
+        self.note_edit()
 
-    def outer_values(self) -> Iterator[Value]:
-        """Those of the graphs around it that it reads."""
-        return (value for node in self for value in node.operands if self.values.get(value.name) is not value)
+    def insert_before(self, node: Any, new_nodes: Any, /) -> None:
+        super().insert_before(node, new_nodes)
+        self.note_edit()
 
-    @cached_property
+    def insert(self, nodes: Sequence[Node], before: Node | None) -> None:
+        """Adds nodes before one of the graph's, or else at its end."""
+        if before:
+            self.insert_before(before, nodes)
+        else:
+            self.extend(nodes)
+
+    def remove(self, nodes: Any, /, safe: bool = False) -> None:
+        super().remove(nodes, safe=safe)
+        self.note_edit()
+
+    def note_edit(self) -> None:
+        """Drops the views, here and in the graphs around it. Each method that edits a graph calls this."""
+        self._views.clear()
+        if self.parent:
+            self.parent.note_edit()
+
+    @_view
+    def nodes(self) -> list[Node]:
+        """A list of the nodes in their order, which later edits leave as it is."""
+        return cast(list[Node], list(self))
+
+    @_view
+    def outer_values(self) -> list[Value]:
+        """The values of the graphs around it that it reads."""
+        return [value for node in self for value in node.operands if self.values.get(value.name) is not value]
+
+    @_view
     def position(self) -> dict[Node, int]:
         return {node: index for index, node in enumerate(self.nodes)}
 
-    @cached_property
+    @_view
+    def bodies(self) -> dict[Call, list[Node]]:
+        """For each function that was inlined, the nodes that are left of it."""
+        bodies: dict[Call, list[Node]] = {call: [] for call in self.calls}
+        for node in self:
+            for call in node.calls:
+                bodies.setdefault(call, []).append(node)
+        return bodies
+
+    @_view
     def heirs(self) -> dict[object, list[Node]]:
         """For each node that a pass replaced, those that do its work under other names."""
         heirs: dict[object, list[Node]] = {}
@@ -361,7 +444,7 @@ class Graph(onnx_ir.Graph):
             heirs.setdefault(node.origin, []).append(node)
         return heirs
 
-    @cached_property
+    @_view
     def origins(self) -> dict[Symbol, tuple[Value, int]]:
         """The first dimension that each symbol is the length of."""
         origins: dict[Symbol, tuple[Value, int]] = {}
@@ -375,9 +458,27 @@ class Graph(onnx_ir.Graph):
 
     def weights(self) -> Iterator[Value]:
         """The constants in use, apart from small ones such as shapes and scales."""
-        return (value for value in self.values.values() if value.constant and value.known is None and value.readers)
+        return (value for value in self.values.values() if value.constant and value.known is None and value.uses())
 
     @property
     def symbolic_dims(self) -> list[str]:
         """The names of the inputs' dimensions that are not bound."""
         return [atom.name for atom in self.origins if atom.kind == "input"]
+
+
+def _outermost(node: Node, value: Value) -> Node | None:
+    """Returns the node, or the one that holds it in the graph of the value. A removed node gives `None`."""
+    while (graph := node.graph) and graph.holder and graph.values.get(value.name) is not value:
+        node = graph.holder
+    return node if graph else None
+
+
+def producers(values: Iterable[Value]) -> list[Node]:
+    """Returns the nodes that give these values. An input or a constant has none."""
+    return [node for value in values if (node := value.producer())]
+
+
+def made_by(value: Value, *ops: str) -> Node | None:
+    """Returns the node that gives the value, if it is one of these standard operators."""
+    node = value.producer()
+    return node if node and not node.domain and node.op in ops else None

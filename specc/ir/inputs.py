@@ -8,28 +8,15 @@ import numpy as np
 import onnx
 
 from specc.errors import Faults, SpeccError, nearest
-from specc.ir.constant import Array, numpy_type
-from specc.ir.graph import LISTS, Value
+from specc.ir.graph import SETTINGS, Value
 from specc.ir.infer.types import read_type
 from specc.ir.input_shape import dims_of_shapes
 from specc.ir.schema import input_positions, normal_domain
 from specc.layout.size import Size, shape_text, symbol
+from specc.source.constant import Array, numpy_type
 
 # Exporters write these for a length that has no name, so two of them need not be equal.
 _NO_NAMES = frozenset(["", "?", "None", "-1"])
-_SETTINGS = LISTS | {
-    "axis",
-    "cond",
-    "delta",
-    "depth",
-    "frame_length",
-    "frame_step",
-    "K",
-    "limit",
-    "size",
-    "split",
-    "start",
-}
 _FIRST_IR_WITH_DEFAULTS = 4
 
 
@@ -88,7 +75,7 @@ def settings(nodes: Iterable[onnx.NodeProto], opsets: Mapping[str, int]) -> set[
         producers.update(dict.fromkeys(node.output, node))
         domain = normal_domain(node.domain)
         positions = input_positions(node.op_type, opsets.get(domain, 1), domain)
-        pending += [name for key, at in positions.items() if key in _SETTINGS for name in node.input[at : at + 1]]
+        pending += [name for key, at in positions.items() if key in SETTINGS for name in node.input[at : at + 1]]
         pending += node.input if node.op_type == "ConstantOfShape" else ()
     found: set[str] = set()
     while pending:

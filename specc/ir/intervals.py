@@ -7,16 +7,20 @@ from collections.abc import Iterator
 import numpy as np
 from onnx import numpy_helper
 
-from specc.ir.constant import Array, limits_of, numpy_type
 from specc.ir.graph import FLOATS, Graph, Node, Value
-from specc.ir.roles import MOVING
+from specc.ir.schema import CASTING, MOVING
+from specc.source.constant import Array, limits_of, numpy_type
 
 Interval = tuple[float, float]  # it holds zero and all of a tensor's numbers; NaN is no number
 
 UNBOUNDED: Interval = -math.inf, math.inf
 
 # The results of these hold only zeros and elements of their operands.
-CHOOSING = MOVING | {"Concat", "Max", "MaxPool", "Min", "OneHot", "ReduceMax", "ReduceMin", "Relu", "TopK", "Where"}
+CHOOSING = (
+    MOVING
+    | CASTING
+    | {"Clip", "Concat", "Max", "MaxPool", "Min", "OneHot", "ReduceMax", "ReduceMin", "Relu", "TopK", "Where"}
+)
 
 _SQUASHING: dict[str, Interval] = {
     **dict.fromkeys(["HardSigmoid", "Hardmax", "Sigmoid", "Softmax"], (0, 1)),
@@ -58,7 +62,8 @@ class Intervals:
         if self.is_stored(value):
             ends = [end.reduce(block, None, initial=0) for block in row_blocks(value) for end in (np.fmin, np.fmax)]
             return float(min(ends)), float(max(ends))
-        return self._of_result(value.owner) if value.owner and self._depth <= _DEEPEST else UNBOUNDED
+        node = value.producer()
+        return self._of_result(node) if node and self._depth <= _DEEPEST else UNBOUNDED
 
     def _of_result(self, node: Node) -> Interval:
         if node.op in _SQUASHING:
@@ -86,7 +91,7 @@ class Intervals:
 
     def _is_total_of(self, total: Value, terms: Value) -> bool:
         """Tells whether `total` is a sum along the rows of `terms`, perhaps raised to keep it from zero."""
-        while (node := total.owner) and node.op not in ("ReduceL1", "ReduceSum"):
+        while (node := total.producer()) and node.op not in ("ReduceL1", "ReduceSum"):
             has_no_ceiling = node.op == "Clip" and not node.has_input(2) and "max" not in node.attrs
             is_raised = node.op in ("Add", "Max") and all(self.of(it)[0] == 0 for it in node.operands[1:])
             if not (has_no_ceiling or is_raised or node.op == "Expand"):

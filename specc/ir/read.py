@@ -12,14 +12,14 @@ import onnx_ir
 from onnx import AttributeProto, helper
 
 from specc.errors import SpeccError
-from specc.ir.constant import Constant, DataFiles, check_lengths, densified
-from specc.ir.graph import Attribute, Graph, Node, Value
+from specc.ir.graph import Attribute, Graph, Node, Value, producers
 from specc.ir.inputs import declared_inputs, default_inputs, fixed_arrays, settings
 from specc.ir.names import fresh, module_path
 from specc.ir.schema import OLDEST_OPSET, is_unchanged, normal_domain
-from specc.ir.source.model import Source
-from specc.ir.source.walk import all_nodes
 from specc.layout.size import Size
+from specc.source.constant import Constant, DataFiles, check_lengths, densified
+from specc.source.model import Source
+from specc.source.walk import all_nodes
 
 _LIST_TYPES: dict[int, type] = {
     **dict.fromkeys([AttributeProto.FLOAT, AttributeProto.FLOATS], np.float32),
@@ -45,7 +45,6 @@ def read_model(
     deciding = settings(all_nodes(proto.node), graph.opsets) if graph.defaults else ()
     for value in graph.defaults:
         value.known = value.known if value.name in deciding else None  # a caller may replace it
-    graph.refresh()
     return graph
 
 
@@ -105,8 +104,6 @@ class GraphReader:
         attributes = [found for attribute in proto.attribute if (found := self.attribute(attribute))]
         node = Node(name, op, domain, self.graph.opsets.get(domain, 0), inputs, writes, attributes)
         node.source, node.path = proto, module_path(proto, name)
-        if node.subgraphs:
-            node.capture()
         return node
 
     def attribute(self, proto: AttributeProto) -> Attribute | None:
@@ -161,8 +158,7 @@ def identity(graph: Graph, source: Value, result: Value) -> Node:
 
 def _is_sorted(nodes: Sequence[Node]) -> bool:
     position = {node: index for index, node in enumerate(nodes)}
-    owners = ((index, value.owner) for index, node in enumerate(nodes) for value in node.reads if value and value.owner)
-    return all(position.get(owner, -1) < index for index, owner in owners)
+    return all(position.get(it, -1) < index for index, node in enumerate(nodes) for it in producers(node.operands))
 
 
 def _sorted(nodes: Sequence[Node]) -> list[Node]:

@@ -5,18 +5,14 @@ from typing import Literal, NamedTuple
 
 from onnx import TensorProto
 
+from specc.errors import UnsupportedError
 from specc.ir.graph import FLOATS, Node, Use, Value
-from specc.ir.schema import BROADCASTING
-from specc.layout.size import Size, UndecidableError, evaluate
+from specc.ir.schema import BROADCASTING, CASTING, COMPARING, MOVING
+from specc.layout.size import Size, evaluate
 
-# Operators whose results hold elements of their first operand, and those that hold elements of any.
-MOVING = frozenset(
-    """Cast CastLike Clip Expand Flatten Gather GatherElements GatherND Identity Pad Reshape Slice Split Squeeze Tile
-    Transpose Unsqueeze""".split()  # noqa: SIM905
-)
+_PASSING = MOVING | CASTING | {"Clip"}  # their results hold elements of their first operand
 _MERGING = frozenset(["Concat", "Where"])
 _ARITHMETIC = BROADCASTING | {"Abs", "MatMul", "Neg", "ReduceMax", "ReduceMin", "ReduceSum", "Shape", "Sign"}
-COMPARING = frozenset(["Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"])
 _POSITIVE = frozenset(["Log", "Sqrt"])
 
 # For an operand that holds indices: the operand that they index, and its dimension if no attribute gives it.
@@ -84,13 +80,13 @@ def _ends(value: Value) -> Iterator[tuple[Use, int]]:
     pending, seen = [(value, 0)], {value}
     while pending:
         current, offset = pending.pop()
-        for use in current.readers:
+        for use in current.uses():
             node = use.node
             added = _other_constant(use) if node.op == "Add" and current.dtype not in FLOATS else None
             if node.op == "Sub" and not use.operand and current.dtype not in FLOATS and (taken := _other_constant(use)):
                 added = -taken
             is_test = node.op == "Cast" and node.attrs.get("to") == TensorProto.BOOL
-            moves = node.op in _MERGING or (node.op in MOVING and use.operand == 0 and not is_test)
+            moves = node.op in _MERGING or (node.op in _PASSING and use.operand == 0 and not is_test)
             if not moves and added is None:
                 yield use, offset
                 continue
@@ -111,7 +107,7 @@ def _table_lengths(use: Use) -> list[Size]:
             return [int(evaluate(size)) for size in depth_value.astype(object).flat if not isinstance(size, float)]
         if node.op == "RotaryEmbedding" and use.operand == (1 if node.domain else 3):
             return [node.input(2).dims[0]]
-    except (UndecidableError, IndexError):  # the table's shape is unknown
+    except (UnsupportedError, IndexError):  # the table's shape is unknown
         pass
     return []
 
@@ -120,7 +116,7 @@ def _needs_positive(use: Use, steps: int = 2) -> bool:
     """Whether it goes under a root or a logarithm, perhaps as part of a running average such as Adam's variance."""
     node = use.node
     if steps and (node.op == "Add" or (node.op == "Mul" and (_other_constant(use) or 0) > 0)):
-        return any(_needs_positive(later, steps - 1) for later in node.output().readers)
+        return any(_needs_positive(later, steps - 1) for later in node.output().uses())
     return node.op in _POSITIVE
 
 

@@ -17,15 +17,20 @@ SMALLEST_BLOCK = 16  # of MatMulNBits
 INT8_ACTIVATIONS = 4  # its `accuracy_level`
 OLDEST_OPSET = 9  # that rules can write in: they need Where, which came with it
 
-RANDOM = frozenset(
-    ["Bernoulli", "Dropout", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"]
-)
 
 UNARY = frozenset(
     """Abs Acos Acosh Asin Asinh Atan Atanh BitCast BitwiseNot Cast Ceil Celu Clip Cos Cosh Elu Erf Exp Expm1 Floor Gelu
     HardSigmoid HardSwish IsInf IsNaN LeakyRelu Log Log1p Mish Not Reciprocal Relu Round Selu Shrink Sigmoid Sign Sin
     Sinh Softplus Softsign Sqrt Swish Tan Tanh ThresholdedRelu""".split()  # noqa: SIM905
 )
+
+# The operators that only move data, each set within the next. `RESHAPING` keeps the first operand's elements in their
+# order, `REARRANGING` keeps each of them once, and `MOVING` may also drop or repeat some.
+RESHAPING = frozenset(["Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"])
+REARRANGING = RESHAPING | {"Transpose"}
+MOVING = REARRANGING | {"Expand", "Gather", "GatherElements", "GatherND", "Pad", "Slice", "Split", "Tile"}
+CASTING = frozenset(["Cast", "CastLike"])
+COMPARING = frozenset(["Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"])
 
 # The operators that add up products of their operands' elements.
 PRODUCTS = frozenset(["Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"])

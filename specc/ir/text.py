@@ -23,8 +23,8 @@ def graph_text(
         return f"{value.name}: {value.type_name or '?'} {shape(value)}" if value else "_"
 
     lines, before = [f"input {typed(value)}" for value in graph.inputs], before or {}
-    stored = (value for value in graph.values.values() if value.constant and value.readers and not _is_shown(value))
-    lines += [f"weight {typed(value)}" for value in stored if not value.owner]
+    stored = (value for value in graph.values.values() if value.constant and value.uses() and not _is_shown(value))
+    lines += [f"weight {typed(value)}" for value in stored if not value.producer()]
     for node in graph.nodes:
         settings = [f"{it.name}={_setting(it.value)}" for it in node.settings if it.proto]
         call = f"{node.op}({', '.join([*map(_operand, node.inputs), *settings])})"
@@ -36,7 +36,7 @@ def graph_text(
 
 
 def _is_shown(value: Value) -> bool:
-    return value.known is not None and value.known.size <= _MOST_ELEMENTS and not value.owner
+    return value.known is not None and value.known.size <= _MOST_ELEMENTS and not value.producer()
 
 
 def _operand(value: Value | None) -> str:

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable
 
-from specc.ir.graph import FLOATS, Graph, Node, Value
+from specc.ir.graph import FLOATS, Graph, Node, Value, producers
+from specc.ir.schema import REARRANGING
 from specc.layout.size import is_static
 
-_REARRANGING = frozenset(["Cast", "DequantizeLinear", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"])
+_KEEPING = REARRANGING | {"Cast", "DequantizeLinear"}  # a weight is still one after these
 _WEIGHT_OPERAND = {"Conv": 1, "ConvTranspose": 1, "Gather": 0, "Gemm": 1, "MatMul": 1}
 
 
@@ -14,7 +15,7 @@ def keeps_weight(node: Node) -> bool:
     if node.op in ("Mul", "Sub"):
         return all(value.is_weight for value in node.operands)
     first = node.inputs[0] if node.inputs else None
-    return bool(first and first.is_weight and (node.op in _REARRANGING or picks_experts(node)))
+    return bool(first and first.is_weight and (node.op in _KEEPING or picks_experts(node)))
 
 
 def picks_experts(node: Node) -> bool:
@@ -35,22 +36,22 @@ def mark_weight_inputs(graph: Graph) -> None:
 
 
 def _is_used_so(value: Value) -> bool:
-    return bool(value.readers) and all(
-        _WEIGHT_OPERAND.get(node.op) == index or (node.op in _REARRANGING and index == 0 and _is_used_so(node.output()))
-        for node, index in value.readers
+    return bool(value.uses()) and all(
+        _WEIGHT_OPERAND.get(node.op) == index or (node.op in _KEEPING and index == 0 and _is_used_so(node.output()))
+        for node, index in value.uses()
     )
 
 
 def is_stored_weight(value: Value) -> bool:
     """As against experts that were picked for some tokens."""
-    return value.from_weights or (value.is_weight and not value.owner)
+    return value.from_weights or (value.is_weight and not value.producer())
 
 
 def weights_behind(nodes: Iterable[Node]) -> list[Value]:
     """The nodes' weights, and all that they are made from, as by a Transpose or a DequantizeLinear."""
     found = [value for node in nodes for value in node.operands if value.is_weight]
     for value in found:
-        found += [operand for operand in value.owner.operands if operand.is_weight] if value.owner else ()
+        found += [operand for node in producers([value]) for operand in node.operands if operand.is_weight]
     return found
 
 
@@ -58,5 +59,5 @@ def weights_of(nodes: Iterable[Node]) -> set[Value]:
     """As the nodes read them, which may be larger than they are stored. Picked experts count as their stack."""
     found: set[Value] = set()
     for value in (value for node in nodes for value in node.operands if value.is_weight):
-        found |= {value} if is_stored_weight(value) or not value.owner else weights_of([value.owner])
+        found |= {value} if is_stored_weight(value) or not value.producer() else weights_of(producers([value]))
     return found

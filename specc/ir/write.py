@@ -1,102 +1,66 @@
-"""From the graph back to ONNX's protos."""
+"""Writing a graph, or some of its nodes, as an ONNX model."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Sequence, Set
 
 import onnx
-from onnx import helper
 
 from specc.ir.builder import Builder
 from specc.ir.graph import Graph, Node, Value
-from specc.layout.size import Size, Symbol
-
-_OLDEST_IR = 8
-_METADATA = ("metadata_props", "device_configurations")
-
-
-def write_type(dtype: int, shape: Iterable[Size] | None, name: Callable[[Size], str] = str) -> onnx.TypeProto:
-    lengths = None if shape is None else [n if isinstance(n, int) else name(n) for n in shape]
-    return helper.make_tensor_type_proto(dtype, lengths)
-
-
-def value_info(value: Value) -> onnx.ValueInfoProto:
-    info = helper.make_value_info(value.name, value.container or write_type(value.dtype, value.sizes))
-    helper.set_metadata_props(info, value.metadata_props)
-    return info
-
-
-def model_of(graph: onnx.GraphProto | None, opsets: Mapping[str, int], ir_version: int = 0) -> onnx.ModelProto:
-    imports = [helper.make_opsetid(*opset) for opset in opsets.items()]
-    ir_version = max(_OLDEST_IR, ir_version or helper.find_min_ir_version_for(imports, ignore_unknown=True))
-    return onnx.ModelProto(ir_version=ir_version, producer_name="specc", opset_import=imports, graph=graph)
-
-
-def write_attributes(node: Node, renamed: Mapping[Value, str] | None = None) -> dict[str, onnx.AttributeProto]:
-    """`renamed` gives other names to what its subgraphs read from outside."""
-    return {
-        it.name: it.proto or helper.make_attribute(it.name, _write_body(it.value, renamed or {}))
-        for it in node.settings
-    }
-
-
-def write_node(node: Node, renamed: Mapping[Value, str] | None = None) -> onnx.NodeProto:
-    proto = onnx.NodeProto(
-        name=node.name,
-        op_type=node.op,
-        domain=node.domain or None,
-        input=[(renamed or {}).get(value, value.name) if value else "" for value in node.inputs],
-        output=[value.name if value else "" for value in node.writes],
-        attribute=write_attributes(node, renamed).values(),
-    )
-    for field in _METADATA if node.source else ():
-        getattr(proto, field).extend(getattr(node.source, field))
-    return proto
+from specc.ir.read import GraphReader, identity
+from specc.ir.write_node import model_of, store_constant, value_info, write_node
+from specc.layout.size import Symbol
+from specc.source.constant import Constant
 
 
 def write_model(graph: Graph, typed: Callable[[Node], object] = lambda node: node.domain) -> onnx.ModelProto:
-    """External weights stay external. The results of `typed` nodes are declared: by default, those ONNX lacks."""
-
-    def read_symbol(atom: Symbol) -> str:
-        value, dim = graph.origins[atom]
-        return emit.length_of(value.name, dim)
-
-    source = graph.source.proto
-    model, emit = model_of(None, graph.opsets, source.ir_version), Builder(graph.opsets, graph.taken, read_symbol)
-    emit.proto, emit.scope, written = model.graph, "specc.shape", set()
-
-    def write_fixed(values: Iterable[Value]) -> None:
-        for value in (value for value in values if value.is_fixed and not value.owner and value not in written):
-            written.add(value)
-            if value.constant:
-                _store(emit.proto, value, value.constant.stored())
-            elif value.known is not None:
-                emit.node("Identity", [emit.folded(value.known, value.dtype)], [value.name]).name = value.name
-
-    for node in graph.nodes:
-        write_fixed(node.operands)
-        emit.proto.node.append(write_node(node))
-        emit.proto.value_info.extend(value_info(value) for value in node.results if typed(node) and value.dtype)
-    write_fixed([*graph.outputs, *(value for value in graph.values.values() if value in graph.kept)])
-    emit.proto.name = graph.name or "graph"
-    emit.proto.input.extend(map(value_info, graph.inputs))
-    emit.proto.output.extend(map(value_info, graph.outputs))
-    model.metadata_props.extend(source.metadata_props)
+    """Writes the whole graph. The results of `typed` nodes are declared: by default, those that ONNX cannot infer."""
+    compute_sizes(graph)
+    model = write_nodes(graph, graph.nodes, graph.inputs, graph.outputs, graph.kept)
+    model.graph.value_info.extend(value_info(it) for node in graph if typed(node) for it in node.results if it.dtype)
+    model.metadata_props.extend(graph.source.proto.metadata_props)
     return model
 
 
-def _write_body(graph: Graph, renamed: Mapping[Value, str]) -> onnx.GraphProto:
-    """With its constants inside it, and its types as they were declared: onnxruntime infers them anew."""
-    proto = onnx.GraphProto(name=graph.name, node=[write_node(node, renamed) for node in graph])
-    inner = [value for node in graph for value in node.results if value.declared and not value.is_graph_output()]
-    for infos, values in ((proto.input, graph.inputs), (proto.output, graph.outputs), (proto.value_info, inner)):
-        infos.extend(onnx.ValueInfoProto(name=value.name, type=value.declared) for value in values)
-    for value in graph.values.values():
-        if value.constant and not value.owner and value.is_read:
-            _store(proto, value, value.constant.embedded())
-    return proto
+def write_nodes(
+    graph: Graph,
+    nodes: Sequence[Node],
+    inputs: Iterable[Value],
+    outputs: Sequence[Value],
+    kept: Set[object] = frozenset(),
+) -> onnx.ModelProto:
+    """Writes some nodes as a model, with the constants that they read or that are `kept`. External data stays so."""
+    model = model_of(None, graph.opsets, graph.source.proto.ir_version)
+    model.graph.name = graph.name or "graph"
+    model.graph.node.extend(map(write_node, nodes))
+    model.graph.input.extend(map(value_info, inputs))
+    model.graph.output.extend(map(value_info, outputs))
+    others = (value for value in graph.values.values() if value in kept) if kept else ()
+    for value in dict.fromkeys([*(value for node in nodes for value in node.operands), *outputs, *others]):
+        if value.constant and not value.producer():
+            store_constant(model.graph, value, value.constant.stored())
+    return model
 
 
-def _store(graph: onnx.GraphProto, value: Value, tensor: onnx.TensorProto) -> None:
-    graph.initializer.append(tensor)
-    graph.initializer[-1].name = value.name
-    if value.metadata_props:
-        helper.set_metadata_props(graph.initializer[-1], value.metadata_props)
+def compute_sizes(graph: Graph) -> list[Node]:
+    """Adds and returns the nodes that compute, at run time, each list of symbolic sizes that folding worked out."""
+
+    def read_symbol(atom: Symbol) -> str:
+        value, dim = origins[atom]
+        return emit.length_of(value.name, dim)
+
+    origins, emit, reader = graph.origins, Builder(graph.opsets, graph.taken, read_symbol), GraphReader(graph)
+    emit.scope, added = "specc.shape", list[Node]()
+    for user in (*graph.nodes, None):
+        for value in user.operands if user else graph.outputs:
+            if value.known is not None and not value.constant and not value.producer():
+                emit.proto = onnx.GraphProto()
+                computed = emit.folded(value.known, value.dtype)
+                for tensor in emit.proto.initializer:
+                    reader.define(tensor.name).store(Constant(tensor))
+                nodes = reader.nodes(emit.proto.node)
+                nodes.append(identity(graph, graph.values[computed], value))
+                for node in nodes:
+                    node.name = node.output().name
+                graph.insert(nodes, before=user)
+                added += nodes
+    return added

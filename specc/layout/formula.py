@@ -5,7 +5,8 @@ import operator
 import re
 from collections.abc import Callable, Mapping
 
-from specc.layout.size import Size, UndecidableError, broadcast_of, divide, floor_divide, maximum, minimum
+from specc.errors import UndecidableError
+from specc.layout.size import Size, broadcast_of, divide, floor_divide, maximum, minimum
 
 _OPERATORS: dict[type, Callable[[Size, Size], Size]] = {
     ast.Add: operator.add,

@@ -8,7 +8,7 @@ from functools import lru_cache
 from numbers import Integral
 from typing import Literal, NamedTuple
 
-from specc.errors import SpeccError
+from specc.errors import SpeccError, UndecidableError
 
 # What costs assume of a dimension that the user has not bound.
 ASSUMED_LENGTH = 64
@@ -18,10 +18,6 @@ _MOST_TERMS = 10_000
 
 
 Function = Literal["Min", "Max", "Div", "Broadcast", "Scale"]
-
-
-class UndecidableError(Exception):
-    """The answer depends on what the symbols will be."""
 
 
 class Symbol(NamedTuple):

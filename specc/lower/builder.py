@@ -14,13 +14,13 @@ import onnx
 from onnx import numpy_helper
 
 from specc.ir.builder import Builder
-from specc.ir.constant import Array, numpy_type
 from specc.ir.graph import FLOATS
 from specc.ir.schema import SPECC
 from specc.layout.layout import Layout
 from specc.layout.mesh import Axes, group
 from specc.layout.padding import rounded_up
 from specc.layout.size import Shape, Size, Symbol
+from specc.source.constant import Array, numpy_type
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,9 @@ from typing import Any, Protocol
 import numpy as np
 import onnx
 
-from specc.ir.constant import numpy_type
 from specc.ir.graph import Node, Value
 from specc.ir.schema import EXPERTS, SPECC, input_positions
-from specc.ir.write import write_attributes
+from specc.ir.write_node import write_attributes
 from specc.layout.cut import held_indices
 from specc.layout.layout import Layout
 from specc.layout.mesh import Axes, position
@@ -24,6 +23,7 @@ from specc.plan.reshard.steps import ReshardStep
 from specc.plan.schedule.actions import Compute, ShardedValue, exchange_step, halo
 from specc.rules.local import zero_unless
 from specc.rules.rule import Rule, widened
+from specc.source.constant import numpy_type
 
 
 class Tensors(Protocol):

@@ -9,11 +9,10 @@ from onnx import helper
 
 from specc.errors import working_on
 from specc.ir.collectives import Collective
-from specc.ir.constant import bits_of, stored_bytes
 from specc.ir.graph import Value
 from specc.ir.phases import MARKER, Phase
 from specc.ir.schema import SPECC
-from specc.ir.write import model_of, write_type
+from specc.ir.write_node import model_of, write_type
 from specc.layout.layout import slice_of
 from specc.layout.padding import rounded_up
 from specc.layout.size import Size, Symbol, as_size, evaluate
@@ -25,6 +24,7 @@ from specc.lower.weights import WeightGroup, WeightGroups, is_external
 from specc.plan.plan import Plan
 from specc.plan.schedule.actions import Compute, Reshard, ShardedValue, StageSend
 from specc.plan.schedule.buckets import with_joiners
+from specc.source.constant import bits_of, stored_bytes
 
 
 class RankModel(NamedTuple):
@@ -71,7 +71,7 @@ class _Kind:
             {held.value for held in plan.holdings() if held.stage == self.stage} if plan.stage_axis.size > 1 else None
         )
         for value in plan.inputs:
-            if used is None or value in used or (self.stage == 0 and not value.readers):
+            if used is None or value in used or (self.stage == 0 and not value.uses()):
                 self.take_input(value)
         for action, joining in with_joiners(plan.actions):
             self.reach(action.phase)

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 from onnx import TensorProto
 
-from specc.ir.constant import Constant, stored_bytes
 from specc.ir.graph import Value
 from specc.layout.layout import Layout
 from specc.layout.mesh import Axes, group, position, unordered
 from specc.layout.size import evaluate
 from specc.plan.plan import Plan
+from specc.source.constant import Constant, stored_bytes
 
 _ALIGNMENT = 64
 
@@ -44,7 +44,7 @@ class WeightGroup:
 
 def is_external(value: Value) -> bool:
     """Small constants and lists of settings stay inside the graph, where shape inference can read them."""
-    is_weight = value.constant is not None and value.known is None and not any(use.is_list for use in value.readers)
+    is_weight = value.constant is not None and value.known is None and not any(use.is_list for use in value.uses())
     return is_weight and value.dtype != TensorProto.STRING and 0 not in value.dims
 
 

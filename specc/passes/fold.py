@@ -4,12 +4,12 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from specc.ir.constant import Array, Constant, numpy_type
 from specc.ir.graph import Graph, Node, Value
 from specc.ir.infer.kernels import run_node
 from specc.ir.infer.node import infer_node
 from specc.ir.schema import EXPERTS, SPECC
 from specc.passes.rewrite import has_static_shape
+from specc.source.constant import Array, Constant, numpy_type
 
 # A folded weight may be this large, or this many times its operands: 4-bit weights grow eightfold.
 _FOLDED_BYTES = 64 << 20
@@ -56,8 +56,8 @@ def _evaluated(node: Node) -> list[Array] | None:
 
 
 def _fold(graph: Graph, nodes: Sequence[Node]) -> None:
-    for value in (value for node in nodes for value in node.results):
-        graph.detach(value)
+    for node in nodes:
+        node.release(node.results)
     graph.retire(nodes)
 
 

@@ -9,16 +9,15 @@ from specc.ir.graph import Call, Graph, Node, Value
 from specc.ir.infer.control import taken_branch
 from specc.ir.names import fresh
 from specc.ir.read import GraphReader, identity
-from specc.ir.source.structure import FunctionKey, callee, functions_of
-from specc.ir.write import write_attributes
+from specc.ir.write_node import write_attributes
 from specc.passes.rewrite import Editor, rewrite
+from specc.source.structure import FunctionKey, callee, functions_of
 
 
 def inline_functions(graph: Graph) -> None:
     """In bodies too. It comes before shapes are inferred, so it needs none."""
     if functions := functions_of(graph.source.seeded):
         _inline_calls(graph, graph.nodes, functions)
-        graph.refresh()
 
 
 def _inline_calls(graph: Graph, nodes: Sequence[Node], functions: Mapping[FunctionKey, onnx.FunctionProto]) -> None:
@@ -29,14 +28,14 @@ def _inline_calls(graph: Graph, nodes: Sequence[Node], functions: Mapping[Functi
             continue
         is_used = f"{node.name}/{function.output[0]}" in graph.taken
         scope = f"{node.name}@{len(graph.values)}" if is_used else node.name
-        body, call = instantiate(graph, function, node, scope), Call(node.name, node.op, node.path, [])
+        body, call = instantiate(graph, function, node, scope), Call(node.name, node.op, node.path, graph, [])
         for actual, formal in zip(node.inputs, function.input, strict=False):
             call.arguments += [actual.name] if actual else []
             call.inputs += [graph.values[f"{scope}/{formal}"]] if actual else []
         for actual, formal in zip(node.writes, function.output, strict=False):
             if actual:
                 complaint = f'nothing gives "{scope}/{formal}", which a function or a branch names as its result'
-                graph.detach(actual)
+                node.release([actual])
                 body.append(identity(graph, GraphReader(graph).find(f"{scope}/{formal}", complaint), actual))
                 call.writes.append(actual)
         for inner in body:

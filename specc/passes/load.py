@@ -1,11 +1,10 @@
 """The passes that every model goes through, in order."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from specc.errors import SpeccError
 from specc.ir.graph import Graph
 from specc.ir.read import read_model
-from specc.ir.source.model import ModelLike, Source, open_model
 from specc.ir.text import graph_text
 from specc.ir.weights import mark_weight_inputs
 from specc.layout.size import Size
@@ -16,11 +15,10 @@ from specc.passes.canonicalise.loops import unroll_short_loops
 from specc.passes.canonicalise.masks import look_up_masks_by_row
 from specc.passes.canonicalise.packed_qkv import split_packed_qkv
 from specc.passes.canonicalise.sequences import resolve_sequences
-from specc.passes.dump import dump
 from specc.passes.fold import fold_constants, infer_shapes, remove_dead_nodes
 from specc.passes.inline import inline_branches, inline_functions
-
-Pass = Callable[[Graph], object]
+from specc.passes.pipeline import Pass, dump, run_passes
+from specc.source.model import ModelLike, Source, open_model
 
 LOADING: Sequence[Pass] = (
     inline_functions,
@@ -55,9 +53,7 @@ def load_graph(
     try:
         graph = read_model(source, dims or {}, fix or {}, variables)
         dump("read_model", graph_text, graph)
-        for run in passes:
-            run(graph)
-            dump(run.__name__, graph_text, graph)
+        run_passes(graph, passes)
     except SpeccError as error:
         for fault in error.faults:
             fault.place = fault.place or source.place

@@ -10,16 +10,16 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto, defs, helper
 
-from specc.errors import SpeccError
+from specc.errors import SpeccError, UndecidableError, UnsupportedError
 from specc.ir.graph import Graph, Node, Value
-from specc.ir.huawei import is_integer_product
+from specc.ir.infer.huawei import is_integer_product
 from specc.ir.infer.kernels import can_load
 from specc.ir.infer.node import infer_node
 from specc.ir.schema import input_positions, is_unchanged, schema_of
-from specc.ir.write import write_attributes
-from specc.layout.size import UndecidableError, product
+from specc.ir.write_node import write_attributes
+from specc.layout.size import product
 from specc.passes.decompose.registry import register
-from specc.passes.rewrite import Editor, RewriteRule, UnsupportedError, input_names, rewrite
+from specc.passes.rewrite import Editor, RewriteRule, input_names, rewrite
 
 # These matter only to 8-bit floats, which older opsets refuse anyway.
 _IRRELEVANT = frozenset(["saturate", "round_mode"])
@@ -47,9 +47,9 @@ def change_opset(graph: Graph, opset: int) -> None:
             return None
         try:
             return CONVERSIONS.get(("", node.op), convert)(emit, node)
-        except (UnsupportedError, UndecidableError) as error:
-            cause = error.args[0] if error.args else "depends on what only running tells"
-            raise SpeccError(f"{node!r} cannot move to opset {opset}: it {cause}", "export the model again") from None
+        except UnsupportedError as error:
+            message = f"{node!r} cannot move to opset {opset}: it {error.reason}"
+            raise SpeccError(message, "export the model again") from None
 
     rewrite(graph, rule, opsets := graph.opsets | {"": opset})
     graph.opsets = opsets

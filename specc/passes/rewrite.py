@@ -1,27 +1,23 @@
 """Editing a graph in place, node by node. Most passes are one `rewrite` with a rule."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import onnx
 from onnx import TensorProto
 
-from specc.errors import working_on
+from specc.errors import UndecidableError, working_on
 from specc.ir.builder import Builder
-from specc.ir.constant import Array, Constant
-from specc.ir.graph import Graph, Node, Value
+from specc.ir.graph import FLOATS, Graph, Node, Value, producers
 from specc.ir.infer.node import infer_node
 from specc.ir.read import GraphReader
-from specc.ir.write import write_attributes
-from specc.layout.size import Size, UndecidableError, is_static
+from specc.ir.write_node import write_attributes
+from specc.layout.size import Size, is_static
+from specc.source.constant import Array, Constant
 
 # Writes what is to stand for a node, and gives the tensors that are its results. `None` leaves the node as it is.
 RewriteRule = Callable[["Editor", Node], str | Sequence[str] | None]
-
-
-class UnsupportedError(Exception):
-    """A rule cannot rewrite a node. The arguments are the rest of a sentence that starts with the node, then advice."""
 
 
 def rewrite(graph: Graph, rule: RewriteRule, opsets: Mapping[str, int] | None = None, again: bool = False) -> bool:
@@ -42,8 +38,6 @@ def rewrite(graph: Graph, rule: RewriteRule, opsets: Mapping[str, int] | None = 
             is_changed = True
         elif emit.added:
             graph.remove(emit.added)
-    if is_changed:
-        graph.refresh()
     return is_changed
 
 
@@ -82,10 +76,7 @@ class Editor(Builder):
 
     def insert(self, nodes: Sequence[Node]) -> None:
         self.added += nodes
-        if self._next:
-            self.graph.insert_before(self._next, nodes)
-        else:
-            self.graph.extend(nodes)
+        self.graph.insert(nodes, self._next)
 
     def again(self, node: Node, *inputs: str, label: str = "", **changes: Any) -> list[str]:
         """The node once more, with its first operands and the named parameters replaced. `None` removes one.
@@ -130,17 +121,16 @@ class Editor(Builder):
         for value, name in zip(node.writes, [results] if isinstance(results, str) else results, strict=False):
             if value and name:
                 new = given.get(name) or self.value(name)
-                if name in given or new.owner not in self.added or new.owner not in self._written:
+                if name in given or new.producer() not in self.added or new.producer() not in self._written:
                     new = self.value(self.op("Identity", new.name))
-                assert new.owner is not None
-                if not given and new.owner not in self._labelled:
-                    new.owner.name, new.owner.source = node.name, node.source
+                (producer,) = producers([new])
+                if not given and producer not in self._labelled:
+                    producer.name, producer.source = node.name, node.source
                 given.setdefault(name, value)
                 new.replace_all_uses_with(value)
-                new.owner.write(new.owner.writes.index(new), value)
+                producer.write(producer.writes.index(new), value)
                 del self.graph.values[new.name]
-        self.graph.remove(node)
-        self.graph.removed.append(node)
+        self.graph.retire([node])
         for new_node in self.added:
             new_node.calls = node.calls
             if new_node in self._written and new_node.origin is new_node:
@@ -169,3 +159,15 @@ def input_names(node: Node) -> list[str]:
 
 def optional_name(node: Node, index: int) -> str:
     return node.input(index).name if node.has_input(index) else ""
+
+
+def either_way(node: Node | None) -> Iterator[tuple[Value, Value]]:
+    """The two operands of a node, in both orders."""
+    if node and len(node.operands) == 2:
+        yield node.input(0), node.input(1)
+        yield node.input(1), node.input(0)
+
+
+def scalar_of(value: Value) -> float | None:
+    is_scalar = value.constant and value.dtype in FLOATS and all(length == 1 for length in value.dims)
+    return float(value.constant.array().item()) if value.constant and is_scalar else None

@@ -1,86 +1,65 @@
-"""Cutting a rank's graph at its `ai.specc` nodes into plain ONNX segments.
+"""Cutting a rank's graph at its `ai.specc` nodes into plain ONNX segments."""
 
-It works on protos, so that running a bundle infers nothing again.
-"""
-
-from collections.abc import Collection, Iterator, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import onnx
 from onnx import helper
 
-from specc.errors import SpeccError
+from specc.ir.graph import Graph, Node, Value
 from specc.ir.schema import SPECC
-from specc.ir.source.walk import read_names
+from specc.ir.write import write_nodes
+from specc.ir.write_node import value_info
 
-_OLDEST_IR = 4  # before it, every initializer had to be an input too
+
+class NodeRun(NamedTuple):
+    """The nodes of one segment, and the `ai.specc` node that follows them, if any."""
+
+    nodes: Sequence[Node]
+    transfer: Node | None = None
 
 
-class Segmenter:
-    """What the graph does not declare has no type in the segments. The values in `keep` become outputs."""
+def runs_of(nodes: Iterable[Node]) -> list[NodeRun]:
+    """Groups the nodes that lie between one `ai.specc` node and the next."""
+    runs, plain = [], list[Node]()
+    for node in nodes:
+        if node.domain == SPECC:
+            runs.append(NodeRun(plain, node))
+            plain = []
+        else:
+            plain.append(node)
+    return [*runs, NodeRun(plain)]
 
-    def __init__(self, model: onnx.ModelProto, keep: Collection[str]) -> None:
-        self.model = model
-        graph = model.graph
-        self.nodes = list(graph.node)
-        self.dense = {tensor.name: tensor for tensor in graph.initializer}
-        self.sparse = {tensor.values.name: tensor for tensor in graph.sparse_initializer}
-        self.stored = self.dense.keys() | self.sparse.keys()
-        self.declared = {info.name: info for info in (*graph.value_info, *graph.input, *graph.output)}
-        self.inputs = tuple(info.name for info in graph.input if info.name not in self.stored)
-        kept = (name for node in self.nodes for name in node.output if name in keep)
-        self.outputs = tuple(dict.fromkeys([*(info.name for info in graph.output), *kept]))
-        self.available = set(self.inputs)
-        self.reads = list(map(read_names, self.nodes))
-        self.last_read = {name: index for index, names in enumerate(self.reads) for name in names}
-        self.last_read.update(dict.fromkeys(self.outputs, len(self.nodes)))
-        self.count = 0
 
-    def __iter__(self) -> Iterator[onnx.ModelProto | onnx.NodeProto]:
-        """The segments, and the nodes between them."""
-        start = 0
-        for end, node in enumerate(self.nodes):
-            if node.domain == SPECC:
-                yield from self.segment(start, end, node.input)
-                yield node
-                self.available.update(node.output)
-                start = end + 1
-        yield from self.segment(start, len(self.nodes), self.outputs)
+def cut_segments(graph: Graph, runs: Sequence[NodeRun]) -> Iterator[tuple[NodeRun, onnx.ModelProto | None]]:
+    """Writes each run as a model that gives what the later steps need of it. A run that gives nothing has none.
 
-    def segment(self, start: int, end: int, wanted: Sequence[str]) -> Iterator[onnx.ModelProto]:
-        """The nodes from `start` to `end`, if anything needs them. It also gives the initializers among `wanted`."""
-        made = dict.fromkeys(name for node in self.nodes[start:end] for name in node.output if name)
-        constants = [name for name in dict.fromkeys(wanted) if name in self.stored and name not in self.available]
-        outputs = (*(name for name in made if self.last_read.get(name, -1) >= end), *constants)
-        read = dict.fromkeys(name for names in self.reads[start:end] for name in names if name not in made)
-        inputs = tuple(name for name in read if name not in self.stored)
-        for name in (*inputs, *wanted):
-            if name not in self.available and name not in outputs:
-                raise SpeccError(f'"{name}" is read before anything gives it')
-        self.available.update(outputs)
-        if not outputs:
-            return
-        needed = dict.fromkeys([*read, *constants])
-        graph = helper.make_graph(
-            self.nodes[start:end],
-            f"segment{self.count}",
-            [self.info(name) for name in inputs],
-            [self.info(name) for name in outputs],
-            [self.dense[name] for name in needed if name in self.dense],
-            value_info=[self.declared[name] for name in made if name in self.declared and name not in outputs],
-            sparse_initializer=[self.sparse[name] for name in needed if name in self.sparse],
-        )
-        self.count += 1
-        yield self.wrap(graph)
+    A node may be in several runs, each of which then computes it.
+    """
+    inputs, count = list(map(_inputs, runs)), itertools.count()
+    wanted = [run.transfer.operands if run.transfer else [] for run in runs[:-1]] + [graph.outputs]
+    needed, given = set(itertools.chain(*inputs, *wanted)), set[Value]()
+    for run, own_inputs, next_reads in zip(runs, inputs, wanted, strict=True):
+        made = [value for node in run.nodes for value in node.results]
+        constants = [value for value in dict.fromkeys(next_reads) if _is_stored(value) and value not in given]
+        given.update(constants)
+        if not (outputs := [*(value for value in made if value in needed), *constants]):
+            yield run, None
+            continue
+        model = write_nodes(graph, run.nodes, own_inputs, outputs)
+        model.graph.name = f"segment{next(count)}"
+        inner = (value_info(value) for value in made if value not in needed)
+        model.graph.value_info.extend(info for info in inner if info.HasField("type"))
+        model.ClearField("opset_import")
+        model.opset_import.extend(helper.make_opsetid(*it) for it in graph.opsets.items() if it[0] != SPECC)
+        yield run, model
 
-    def info(self, name: str) -> onnx.ValueInfoProto:
-        if name in self.dense:
-            return helper.make_tensor_value_info(name, self.dense[name].data_type, self.dense[name].dims)
-        return self.declared.get(name) or onnx.ValueInfoProto(name=name)
 
-    def wrap(self, graph: onnx.GraphProto) -> onnx.ModelProto:
-        return onnx.ModelProto(
-            ir_version=max(self.model.ir_version, _OLDEST_IR),
-            opset_import=[opset for opset in self.model.opset_import if opset.domain != SPECC],
-            graph=graph,
-            functions=self.model.functions,
-        )
+def _inputs(run: NodeRun) -> list[Value]:
+    own, read = set(run.nodes), dict.fromkeys(value for node in run.nodes for value in node.operands)
+    return [value for value in read if value.producer() not in own and not _is_stored(value)]
+
+
+def _is_stored(value: Value) -> bool:
+    return value.constant is not None and not value.producer()

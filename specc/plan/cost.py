@@ -8,12 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from specc.cost.hardware import Hardware
+from specc.cost.lengths import assumed_lengths, generating
 from specc.cost.work import WorkCounter, copying
+from specc.decoder.caches import decoder_of
 from specc.ir.collectives import Collective
-from specc.ir.constant import bits_of
-from specc.ir.decoder import decoder_of
 from specc.ir.graph import Node, Value
-from specc.ir.lengths import assumed_lengths, generating
 from specc.layout.layout import Layout
 from specc.layout.mesh import Axis, count_of
 from specc.layout.size import Shape
@@ -22,6 +21,7 @@ from specc.plan.reshard.planner import Resharder
 from specc.plan.reshard.steps import RankArray, ReshardStep, held_elements, in_stage
 from specc.plan.schedule.actions import Action, Communication, Compute, Reshard, ShardedValue, StageSend, inner_steps
 from specc.rules.rule import Rule
+from specc.source.constant import bits_of
 from specc.spec.training import carried, read_training
 
 
@@ -189,7 +189,9 @@ class PlanCost:
     @cached_property
     def weights(self) -> RankArray:
         """What each rank keeps between calls. In a training step, that includes parameters and optimiser state."""
-        return self.plan.weight_bytes() + self._held_bytes(held for held in self._state if held.value.owner is None)
+        return self.plan.weight_bytes() + self._held_bytes(
+            held for held in self._state if held.value.producer() is None
+        )
 
     @cached_property
     def _state(self) -> set[ShardedValue]:

@@ -41,11 +41,11 @@ def _last_reductions(gradient: Value, reductions: Mapping[Value, list[Communicat
     for value in queue:
         if value in reductions:
             found += reductions[value]
-        elif node := value.owner:
+        elif node := value.producer():
             own.add(node)
             queue += [
                 operand
                 for operand in dict.fromkeys(node.operands)
-                if operand not in queue and (value is gradient or all(use.node in own for use in operand.readers))
+                if operand not in queue and (value is gradient or all(use.node in own for use in operand.uses()))
             ]
     return found

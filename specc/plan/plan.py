@@ -8,12 +8,11 @@ from functools import cached_property
 import numpy as np
 
 from specc.cost.hardware import Hardware
+from specc.cost.lengths import assumed_lengths
 from specc.cost.profiles import DEFAULT
+from specc.decoder.caches import decoder_of
 from specc.ir.collectives import EVERY_COLLECTIVE
-from specc.ir.constant import bits_of
-from specc.ir.decoder import decoder_of
 from specc.ir.graph import Graph, Node, Value
-from specc.ir.lengths import assumed_lengths
 from specc.ir.phases import Phase
 from specc.layout.cut import Cuts, digits
 from specc.layout.layout import Layout
@@ -24,8 +23,9 @@ from specc.plan.propagate.shardings import Shardings
 from specc.plan.propagate.spread import Reason
 from specc.plan.reshard.steps import RankArray, held_elements, in_stage
 from specc.plan.schedule.actions import Action, Communication, Compute, Reshard, ShardedValue
-from specc.plan.schedule.padding import keeps_rows_apart
+from specc.plan.schedule.padding import tolerates_padding
 from specc.schemas.spec_pb2 import Spec
+from specc.source.constant import bits_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,7 +72,7 @@ class Plan:
         if atom is None or any(rounded_up(atom, layout, value.dims) != value.dims for value, layout in ports):
             return None
         counts = {cut.size for cuts, length in self._dimensions if (cut := cut_of(atom, cuts, length))}
-        is_apart = len(counts) == 1 and all(keeps_rows_apart(action, atom) for action in self.actions)
+        is_apart = len(counts) == 1 and all(tolerates_padding(action, atom) for action in self.actions)
         return atom if is_apart and atom.name not in self._multiples(atom) else None
 
     def _multiples(self, rounded: Symbol | None) -> dict[str, int]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from specc.errors import Faults
 from specc.ir.collectives import EVERY_COLLECTIVE
 from specc.ir.graph import Graph
-from specc.passes.dump import dump
+from specc.passes.pipeline import dump
 from specc.plan.constraints.linear import Blocks
 from specc.plan.constraints.read import Constraints, constrain
 from specc.plan.pipeline.phases import phases_of, step_stages

@@ -21,7 +21,7 @@ def transfer_spans(price: PlanCost) -> list[Span]:
 def collective_data(price: PlanCost, span: Span) -> Json:
     plan, each = price.plan, span.communication
     assert each is not None
-    neighbour = each.value.owner if isinstance(span.action, Reshard) else None
+    neighbour = each.value.producer() if isinstance(span.action, Reshard) else None
     node = neighbour or each.node
     return asdict(collective(plan, each)) | {
         "bytes": round(plan.received(each, price.cost_model.counter.lengths).max()),
@@ -68,9 +68,9 @@ def _why(plan: Plan, span: Span) -> str:
             return f"{action.node.op} reads a halo from the neighbouring pieces"
         return f"{action.node.op} combines statistics of its pieces"
     if each.step.source.partial != each.step.target.partial:
-        node = each.value.owner
+        node = each.value.producer()
         while node and node in plan.shardings.carried:
-            node = node.input(plan.shardings.carried[node][0]).owner
+            node = node.input(plan.shardings.carried[node][0]).producer()
         return f"{node.op if node else 'a node'} leaves a partial {each.step.source.reduction}"
     if reader := action.reader:
         if plan.shardings.rules[reader].is_fallback:

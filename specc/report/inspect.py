@@ -68,7 +68,7 @@ def _weights(graph: Graph) -> list[Value]:
     return [
         value
         for value in graph.values.values()
-        if value in large or (value.name in stored and value.readers and value.rank and value.dtype in FLOATS)
+        if value in large or (value.name in stored and value.uses() and value.rank and value.dtype in FLOATS)
     ]
 
 
@@ -79,7 +79,7 @@ def _type(value: Value) -> Json:
 
 def _users(value: Value) -> list[str]:
     """A weight's own name often says nothing: `onnx::MatMul_787`."""
-    return list(dict.fromkeys(layer_pattern(node.path) or node.name for node, _ in value.readers))
+    return list(dict.fromkeys(layer_pattern(node.path) or node.name for node, _ in value.uses()))
 
 
 def _node(node: Node | Call) -> Json:

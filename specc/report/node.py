@@ -55,7 +55,7 @@ def node_data(price: PlanCost, node: Node) -> Json:
     spans = [
         span
         for span in transfer_spans(price)
-        if (each := span.communication) and (each.node is node or each.value.owner is node)
+        if (each := span.communication) and (each.node is node or each.value.producer() is node)
     ]
     rule = plan.shardings.rules[node]
     facts = {

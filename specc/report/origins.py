@@ -60,10 +60,10 @@ def node_origins(plan: Plan, node: Node) -> list[Origin]:
 def made_origins(plan: Plan, value: Value) -> list[Origin]:
     """Those of the layout that a node gives the value, or that the readers of an input or weight ask for."""
     shardings = plan.shardings
-    if (node := value.owner) is None:
+    if (node := value.producer()) is None:
         return distinct(
             origin
-            for reader, operand in value.readers
+            for reader, operand in value.uses()
             for origin in _behind((value,), node_origins(plan, reader), shardings.needed(reader, operand).axes)
         )
     layout = shardings.made(value)
@@ -71,7 +71,7 @@ def made_origins(plan: Plan, value: Value) -> list[Origin]:
     carriers: tuple[Subject, ...] = (value,)
     while node and node in shardings.carried:  # it passes on a reduction that an earlier node left pending
         source = node.input(shardings.carried[node][0])
-        carriers, node = (*carriers, node, source), source.owner
+        carriers, node = (*carriers, node, source), source.producer()
         found += _behind(carriers, node_origins(plan, node), layout.partial) if node else ()
     return distinct(found)
 

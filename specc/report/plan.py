@@ -7,10 +7,10 @@ from dataclasses import asdict, astuple, dataclass
 from functools import cached_property
 from typing import Any
 
+from specc.cost.lengths import free_dims
 from specc.errors import printable
 from specc.ir.collectives import Collective
 from specc.ir.graph import Node, Value
-from specc.ir.lengths import free_dims
 from specc.ir.names import fold_repeats
 from specc.layout.layout import Layout
 from specc.layout.mesh import count_of

@@ -20,7 +20,7 @@ def per_rank_nodes(plan: Plan) -> set[Node]:
     boundaries = {node for node in plan.graph.nodes if plan.shardings.rules[node].fixed}
     local = {node for node in boundaries if plan.shardings.rules[node].operands[0]}
     for node in plan.graph.nodes:
-        if node not in boundaries and any(value.owner in local for value in node.operands):
+        if node not in boundaries and any(value.producer() in local for value in node.operands):
             local.add(node)
     return boundaries | local
 

@@ -1,7 +1,7 @@
 """`specc explain --tensor`: the layouts that one tensor has, and where they came from."""
 
 from specc.errors import UsageError, nearest, printable
-from specc.ir.graph import Value
+from specc.ir.graph import Value, producers
 from specc.plan.cost import PlanCost
 from specc.plan.plan import Plan
 from specc.plan.schedule.actions import Compute, ShardedValue
@@ -36,7 +36,7 @@ def weight_aliases(plan: Plan) -> dict[str, Value]:
 
 
 def kind_of(plan: Plan, value: Value) -> str:
-    if value.owner:
+    if value.producer():
         return "output" if value in plan.graph.outputs else "activation"
     return "input" if value in plan.inputs else "weight" if value.known is None else "constant"
 
@@ -44,7 +44,7 @@ def kind_of(plan: Plan, value: Value) -> str:
 def tensor_data(price: PlanCost, value: Value) -> Json:
     plan = price.plan
     # A result is made as its node is split, whatever an annotation then turns it into.
-    origins = [*value_origins(plan, value), *(made_origins(plan, value) if value.owner else ())]
+    origins = [*value_origins(plan, value), *(made_origins(plan, value) if value.producer() else ())]
     spans = [span for span in transfer_spans(price) if span.communication and span.communication.value is value]
     return setting(price) | {
         "tensor": {
@@ -52,7 +52,7 @@ def tensor_data(price: PlanCost, value: Value) -> Json:
             "kind": kind_of(plan, value),
             "dtype": value.type_name,
             "shape": shape_data(value.sizes),
-            "node": value.owner and value.owner.name,
+            "node": next((node.name for node in producers([value])), None),
             "mirror": mirror_data(plan).get(value.name),
         },
         "layouts": [

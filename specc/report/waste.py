@@ -6,10 +6,10 @@ Each gives its cause and no remedy, since pricing one takes planning again. `spe
 from collections import Counter
 from collections.abc import Iterator
 
+from specc.cost.lengths import free_dims
 from specc.errors import warn
 from specc.ir.graph import Node
 from specc.ir.infer.windows import CONVOLUTIONS, POOLS
-from specc.ir.lengths import free_dims
 from specc.ir.schema import EXPERTS
 from specc.layout.layout import compare
 from specc.layout.mesh import Axes, Axis, without
@@ -20,7 +20,7 @@ from specc.plan.schedule.actions import Reshard
 from specc.report.origins import overlap
 from specc.report.replicated import repeats
 from specc.report.text import assuming_text, bytes_text
-from specc.report.whole import why_opaque
+from specc.report.unsplit import why_opaque
 
 _MOSTLY = 0.5  # of the work
 _WINDOWED = frozenset([*CONVOLUTIONS, *POOLS, "Pad", "Slice"])

@@ -62,7 +62,8 @@ def _with_safe_sums(node: Node, narrow: Container[int]) -> Rule:
 
 def partial_dtype(rules: Rules, value: Value) -> int:
     """Returns the type that a value has if splitting its own node leaves it partial."""
-    return rules[value.owner].partial_dtype(value.dtype) if value.owner else value.dtype
+    node = value.producer()
+    return rules[node].partial_dtype(value.dtype) if node else value.dtype
 
 
 def linear_in(rules: Rules) -> Callable[[Node], bool]:

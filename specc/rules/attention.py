@@ -7,9 +7,10 @@ from collections.abc import Sequence
 
 from onnx import TensorProto
 
+from specc.errors import UnsupportedError
 from specc.ir.graph import Node
 from specc.ir.schema import CONTRIB
-from specc.layout.size import Size, UndecidableError, product, quotient
+from specc.layout.size import Size, product, quotient
 from specc.rules.indexing import look_up
 from specc.rules.local import Local
 from specc.rules.notation import loops
@@ -19,7 +20,7 @@ from specc.rules.rule import Rule
 
 def _grouped(queries: Size, keys: Size) -> dict[str, Size]:
     if (shared := quotient(queries, keys)) is None:
-        raise UndecidableError
+        raise UnsupportedError
     return {"g": keys, "r": shared}
 
 

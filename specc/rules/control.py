@@ -6,9 +6,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from specc.errors import UnsupportedError
 from specc.ir.graph import HALVES, Node, Value
 from specc.layout.layout import Layout, Placed
-from specc.layout.size import Size, UndecidableError, is_integral, quotient, symbols
+from specc.layout.size import Size, is_integral, quotient, symbols
 from specc.rules.equation import is_movable
 from specc.rules.finite import scales_safely
 from specc.rules.local import Local
@@ -35,10 +36,10 @@ def control_flow(node: Node) -> Rule:
         for dim, length in enumerate(value.dims):
             is_new = all(path.values.get(value) != (dim, 1) for path in paths)
             if is_new and length not in (0, 1) and all(atom.kind != "opaque" for atom in symbols(length)):
-                with suppress(UndecidableError):
+                with suppress(UnsupportedError):
                     paths.append(bodies.follow(value, dim))
     if not paths:
-        raise UndecidableError
+        raise UnsupportedError
 
     def indexing(value: Value | None) -> Indexing | None:
         if value is None or value.sizes is None:
@@ -78,7 +79,7 @@ class _Bodies:
         self.links = list(_links(node))
 
     def follow(self, start: Value, dim: int) -> _Path:
-        """Raises `UndecidableError` if some node needs the dimension whole."""
+        """Raises `UnsupportedError` if some node needs the dimension whole."""
         path, queue = _Path(start.dims[dim]), [(start, (dim, 1))]
         for value, place in queue:
             if value not in path.values:
@@ -145,7 +146,7 @@ def _loop_with(rule: Rule, tensor: Indexing | None, place: _Place, size: Size) -
             _require(is_cheap and all(index in exchange.tensor.loops for exchange in rule.exchanges))
             _require(loop.size == size or (not loop.in_blocks and (isinstance(rest, int) or not isinstance(size, int))))
             return index, outer
-    raise UndecidableError
+    raise UnsupportedError
 
 
 def _links(node: Node) -> Iterator[tuple[Value, Value, int | None]]:
@@ -169,4 +170,4 @@ def _links(node: Node) -> Iterator[tuple[Value, Value, int | None]]:
 
 def _require(holds: bool) -> None:
     if not holds:
-        raise UndecidableError
+        raise UnsupportedError

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
+from specc.errors import UnsupportedError
 from specc.ir.graph import Node
 from specc.ir.infer.windows import Slide, is_channels_last, slides
 from specc.ir.schema import CONTRIB, NCHWC
-from specc.layout.size import UndecidableError, evaluate, is_static
+from specc.layout.size import evaluate, is_static
 from specc.rules.local import Local
 from specc.rules.notation import loops
 from specc.rules.registry import rule_for
@@ -106,7 +107,7 @@ def qlinear_conv(node: Node) -> Rule:
 def conv_transpose(node: Node) -> Rule:
     image, groups = " _" * (node.input().rank - 2), node.parameter("group", 1)
     if len(node.parameter("output_shape", ())) == node.input().rank:
-        raise UndecidableError  # it names the batch and the channels too
+        raise UnsupportedError  # it names the batch and the channels too
     return loops(
         node,
         f"n g*c{image}, g*c m{image}, g*m -> n g*m{image}",

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from specc.ir.constant import bits_of
 from specc.ir.graph import FLOATS, Node
 from specc.ir.schema import BROADCASTING, CONTRIB, UNARY
 from specc.rules.equation import leading
@@ -10,6 +9,7 @@ from specc.rules.local import Local
 from specc.rules.notation import loops
 from specc.rules.registry import rule_for
 from specc.rules.rule import Rule, widened
+from specc.source.constant import bits_of
 
 
 @rule_for(" ".join(sorted(UNARY - {"Cast"})))

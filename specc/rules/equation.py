@@ -10,9 +10,10 @@ from typing import NamedTuple
 
 from onnx import TensorProto
 
-from specc.ir.constant import numpy_type
+from specc.errors import UnsupportedError
 from specc.ir.graph import Node, Value
-from specc.layout.size import Shape, Size, UndecidableError, is_integral, product, quotient, terms
+from specc.layout.size import Shape, Size, is_integral, product, quotient, terms
+from specc.source.constant import numpy_type
 
 Product = tuple[str, ...]  # the loops of one dimension
 
@@ -73,14 +74,14 @@ class Equation:
 def _paired(side: str, values: Sequence[Value | None]) -> Iterator[tuple[Value, list[str]] | None]:
     texts = side.split(",")
     if any(values[len(texts) :]):
-        raise UndecidableError  # the rule does not know this operand, which might be per row or per head
+        raise UnsupportedError  # the rule does not know this operand, which might be per row or per head
     for index, value in enumerate(values):
         if value is None or texts[index].strip() == "-":
             yield None
         elif value.sizes is not None and (is_movable(value.dtype) or _is_sliced_while_compiling(value)):
             yield value, texts[index].split()
         else:
-            raise UndecidableError
+            raise UnsupportedError
 
 
 def _is_sliced_while_compiling(value: Value) -> bool:
@@ -90,7 +91,7 @@ def _is_sliced_while_compiling(value: Value) -> bool:
 def _term(value: Value, words: list[str], spare: int) -> EquationTerm:
     words = [name for word in words for name in (leading(spare) if word == "..." else [word])]
     if len(words) < value.rank:
-        raise UndecidableError
+        raise UnsupportedError
     aligned = words[len(words) - value.rank :]
     return EquationTerm(value.dims, tuple(tuple(n for n in word.split("*") if n not in ("_", "1")) for word in aligned))
 
@@ -110,7 +111,7 @@ def _measured(tensors: Sequence[EquationTerm], given: Mapping[str, Size]) -> dic
             rest = quotient(length, product(sizes[name] for name in dim if name in sizes))
             sizes[unknown[0]] = rest if rest is not None and is_integral(rest) else length
     if not sizes.keys() >= set(names):
-        raise UndecidableError
+        raise UnsupportedError
     return sizes
 
 

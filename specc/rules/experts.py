@@ -7,7 +7,7 @@ from specc.ir.builder import Builder
 from specc.ir.graph import Graph, Node, Value
 from specc.ir.routing import ROUTER_WEIGHTS, has_plain_integers, route
 from specc.ir.schema import CONTRIB, EXPERTS, SPECC
-from specc.ir.write import write_attributes
+from specc.ir.write_node import write_attributes
 from specc.layout.size import Size, evaluate, product
 from specc.rules.equation import leading
 from specc.rules.indexing import between

@@ -1,9 +1,9 @@
 """What onnxruntime's optimiser and quantisers write. A sum that is then rounded or activated is never split."""
 
+from specc.errors import UnsupportedError
 from specc.ir.graph import Node
 from specc.ir.infer.shapes import joined_operands
 from specc.ir.schema import CONTRIB
-from specc.layout.size import UndecidableError
 from specc.rules.equation import leading
 from specc.rules.local import Local
 from specc.rules.notation import dims, loops
@@ -32,7 +32,7 @@ def fused_matmul(node: Node) -> Rule:
         return f"{first} ... {second}" if node.parameter(f"transBatch{side}") else f"... {first} {second}"
 
     if min(node.input(0).rank, node.input(1).rank) < 2:
-        raise UndecidableError
+        raise UnsupportedError
     equation = f"{words('A', 'm', 'k')}, {words('B', 'k', 'n')} -> ... m n"
     return loops(node, equation, broadcast=True, reduced=["k"], reduction="sum", features=("k", "n"))
 
@@ -46,7 +46,7 @@ def packed_matmul(node: Node) -> Rule:
 def dynamic_matmul(node: Node) -> Rule:
     """The scale comes from the range of all rows, so the ranks quantise together and then multiply."""
     if node.input(1).rank != 2:
-        raise UndecidableError
+        raise UnsupportedError
 
     def localise(local: Local) -> str:
         quantized, scale, zero = quantize_together(local)

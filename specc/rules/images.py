@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from specc.errors import UnsupportedError
 from specc.ir.graph import Node
-from specc.layout.size import UndecidableError
 from specc.rules.equation import leading
 from specc.rules.local import Local
 from specc.rules.notation import dims, loops
@@ -17,7 +17,7 @@ def resize(node: Node) -> Rule:
     source, result, sizes = node.input().dims, node.output().dims, node.parameter("sizes")
     is_shifted = node.parameter("coordinate_transformation_mode", "").startswith("tf_")
     if is_shifted or len(source) != len(result) or node.parameter("keep_aspect_ratio_policy", "stretch") != "stretch":
-        raise UndecidableError
+        raise UnsupportedError
     axes = [axis % len(source) for axis in node.parameter("axes") or range(len(source))]
     factors = zip(axes, sizes or node.parameter("scales"), strict=True)
     words = dims(len(source), {axis: "_" for axis, given in factors if given != (source[axis] if sizes else 1)})

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 from onnx import TensorProto
 
+from specc.errors import UnsupportedError
 from specc.ir.builder import Builder
 from specc.ir.graph import Node
 from specc.ir.schema import CONTRIB
-from specc.layout.size import Size, UndecidableError
+from specc.layout.size import Size
 from specc.rules.equation import leading
 from specc.rules.local import Local, zero_unless
 from specc.rules.notation import dims, loops
@@ -109,7 +110,7 @@ def gather_elements(node: Node) -> Rule:
 def gather_nd(node: Node) -> Rule:
     batch, indices = node.parameter("batch_dims", 0), node.input(1).dims
     if not indices or not isinstance(depth := indices[-1], int):
-        raise UndecidableError
+        raise UnsupportedError
     shared, picked = leading(batch, "b"), leading(len(indices) - batch - 1, "i")
     rest = leading(node.input().rank - batch - depth)
     words = ([*shared, *"_" * depth, *rest], [*shared, *picked, "_"], [*shared, *picked, *rest])
@@ -151,7 +152,7 @@ def _scatter(node: Node, equation: str, updates: Sequence[str], axis: int) -> Ru
 def scatter_nd(node: Node) -> Rule:
     indices = node.input(1).dims
     if not indices or not isinstance(depth := indices[-1], int):
-        raise UndecidableError
+        raise UnsupportedError
     picked, rest = leading(len(indices) - 1, "i"), leading(node.input().rank - depth)
     data = [*("v" if depth == 1 else "_" * depth), *rest]
     equation = "{0}, {1} _, {2} -> {0}".format(*map(" ".join, (data, picked, picked + rest)))
@@ -198,6 +199,6 @@ def one_hot(node: Node) -> Rule:
 @rule_for("Compress")
 def compress(node: Node) -> Rule:
     if "axis" not in node.attrs:
-        raise UndecidableError
+        raise UnsupportedError
     words = dims(node.input().rank, {node.axis(): "_"})
     return loops(node, f"{words}, _ -> {words}", least=dict.fromkeys(words.split(), 1))

@@ -3,9 +3,10 @@
 import math
 from collections.abc import Sequence
 
+from specc.errors import UnsupportedError
 from specc.ir.graph import Node
 from specc.ir.infer.shapes import clamped, windows
-from specc.layout.size import Size, UndecidableError, divide, evaluate, is_static
+from specc.layout.size import Size, divide, evaluate, is_static
 from specc.rules.equation import leading
 from specc.rules.local import Local
 from specc.rules.notation import dims, loops
@@ -26,7 +27,7 @@ def concat_or_split(node: Node) -> Rule:
     axis, rank = node.axis(), node.input().rank
     parts, joined = (node.operands, node.output()) if node.op == "Concat" else (node.results, node.input())
     if any(value.sizes is None for value in (*parts, joined)) or None in node.writes:
-        raise UndecidableError
+        raise UnsupportedError
     lengths = [value.dims[axis] for value in parts]
     chunk = _chunk(lengths)
     whole, *pieces = (dims(rank, {axis: _in_chunks(value.dims[axis], chunk, axis)}) for value in (joined, *parts))
@@ -47,7 +48,7 @@ def slice_(node: Node) -> Rule:
     source, result = node.input().dims, node.output().dims
     try:
         taken = windows(node)
-    except UndecidableError:
+    except UnsupportedError:
         axes = node.parameter("axes") or range(len(source))
         words = dims(len(source), dict.fromkeys((axis % len(source) for axis in axes), "_"))
         return loops(node, f"{words}, -, -, -, - -> {words}", moves=True)

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
+from specc.errors import UnsupportedError
 from specc.ir.graph import Node
 from specc.ir.schema import CONTRIB
-from specc.layout.size import UndecidableError
 from specc.rules.equation import leading
 from specc.rules.local import Local
 from specc.rules.notation import dims, loops
@@ -136,6 +136,6 @@ def group_norm(node: Node) -> Rule:
 @rule_for("LRN LpNormalization MeanVarianceNormalization")
 def over_whole_axes(node: Node) -> Rule:
     if not (rank := node.input().rank):
-        raise UndecidableError
+        raise UnsupportedError
     axes = {"LRN": [1], "LpNormalization": [node.axis(-1)]}.get(node.op) or node.parameter("axes", [0, 2, 3])
     return loops(node, "... -> ...", whole=[f"d{axis % rank}" for axis in axes or range(rank)])

@@ -3,10 +3,9 @@
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
-from specc.errors import working_on
+from specc.errors import UnsupportedError, working_on
 from specc.ir.graph import Node, Value
 from specc.ir.schema import OLDEST_OPSET
-from specc.layout.size import UndecidableError
 from specc.rules.rule import Indexing, Rule
 
 MakeRule = Callable[[Node], Rule]
@@ -15,7 +14,7 @@ RULES: dict[tuple[str, str], MakeRule] = {}
 
 
 def rule_for(operators: str, domain: str = "") -> Callable[[MakeRule], MakeRule]:
-    """Registers a function for the space-separated operators. It raises `UndecidableError` where it does not apply."""
+    """Registers a function for the space-separated operators. It raises `UnsupportedError` where it does not apply."""
 
     def register(make: MakeRule) -> MakeRule:
         RULES.update(((domain, operator), make) for operator in operators.split())
@@ -27,7 +26,7 @@ def rule_for(operators: str, domain: str = "") -> Callable[[MakeRule], MakeRule]
 def rule_of(node: Node) -> Rule:
     """The node's rule. Where there is none, one with no loops, under which the node runs replicated."""
     if (make := RULES.get((node.domain, node.op))) and (node.domain or node.opset >= OLDEST_OPSET) and _has_axes(node):
-        with working_on(node), suppress(UndecidableError):
+        with working_on(node), suppress(UnsupportedError):
             return make(node)
     return Rule((), (None,) * len(node.reads), (None,) * len(node.writes), is_fallback=True)
 

@@ -1,7 +1,7 @@
 """Recurrent layers and signal transforms, which run along time: the batch passes through."""
 
+from specc.errors import UnsupportedError
 from specc.ir.graph import Node
-from specc.layout.size import UndecidableError
 from specc.rules.notation import dims, loops
 from specc.rules.registry import rule_for
 from specc.rules.rule import Rule
@@ -22,7 +22,7 @@ def reverse_sequence(node: Node) -> Rule:
 @rule_for("DFT")
 def fourier(node: Node) -> Rule:
     if (rank := node.input().rank) < 2:
-        raise UndecidableError
+        raise UnsupportedError
     words = dims(rank, {node.axis(-2 if node.opset >= 20 else 1): "_", rank - 1: "_"})
     return loops(node, f"{words}, -, - -> {words}")
 

@@ -3,8 +3,9 @@
 import math
 from collections.abc import Callable, Sequence
 
+from specc.errors import UnsupportedError
 from specc.ir.graph import Node
-from specc.layout.size import Size, UndecidableError, is_integral, is_static, quotient
+from specc.layout.size import Size, is_integral, is_static, quotient
 from specc.rules.equation import leading
 from specc.rules.local import Local
 from specc.rules.notation import loops
@@ -24,7 +25,7 @@ def reshape(node: Node) -> Rule:
     source, target = node.input().dims, node.output().dims
     node.parameter("shape")  # a target that only running tells cannot be made local
     if 0 in source + target:
-        raise UndecidableError
+        raise UnsupportedError
     before, after, sizes = _common_factors(source, target)
 
     def localise(local: Local) -> str:

@@ -10,13 +10,13 @@ from typing import Any
 from specc.errors import SpeccError
 from specc.ir.graph import Node
 from specc.ir.schema import SPECC
-from specc.ir.source.model import Source
-from specc.ir.source.walk import all_nodes, every_node
 from specc.layout.cut import Cut
 from specc.layout.layout import Layout
 from specc.layout.mesh import Axis, count_of
 from specc.rules.registry import rule_for
 from specc.rules.rule import Indexing, Kind, Loop, Rule
+from specc.source.model import Source
+from specc.source.walk import all_nodes, every_node
 
 
 def boundary_attributes(layout: Layout) -> dict[str, Any]:

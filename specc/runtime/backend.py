@@ -5,8 +5,8 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
 
-from specc.ir.constant import Array
 from specc.runtime.schedule import Schedule, Segment, Transfer
+from specc.source.constant import Array
 
 Value = TypeVar("Value")
 
@@ -37,7 +37,7 @@ class Bound(NamedTuple):
     direct: Callable[[], object] | None = None
 
 
-class Stretch(NamedTuple):
+class CopyRange(NamedTuple):
     """Elements that follow each other in two tensors."""
 
     target: int
@@ -62,7 +62,7 @@ class SegmentRunner(Protocol[Value]):
     def shape(self, value: Value) -> tuple[int, ...] | None:
         """`None` for what is no tensor."""
 
-    def copy(self, target: Value, source: Value, stretches: Iterable[Stretch]) -> None:
+    def copy(self, target: Value, source: Value, ranges: Iterable[CopyRange]) -> None:
         """Writes into what `to_device` made of a contiguous array, after all earlier work."""
 
     def wait(self) -> None:

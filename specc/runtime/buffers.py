@@ -7,9 +7,9 @@ from functools import cache, partial
 
 import numpy as np
 
-from specc.ir.constant import Array, bits_of, numpy_type
 from specc.layout.formula import parse_size
 from specc.runtime.schedule import HostCall, Schedule, Transfer
+from specc.source.constant import Array, bits_of, numpy_type
 
 # Binding saves microseconds. A larger value is better left to the runner's arena, which all shapes share.
 _MOST_BYTES = 1 << 20

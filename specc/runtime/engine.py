@@ -1,35 +1,24 @@
 """Whole tensors in, whole tensors out, and state that stays on its ranks between calls."""
 
+import copy
 import threading
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Generic
-
-import numpy as np
 
 from specc.bundle.ports import whole_shape
 from specc.errors import SpeccError, SpeccWarning, nearest
 from specc.runtime.backend import Backend, HostValue, Value
-from specc.runtime.executor import HostFunctions, RankValues, Replay
-from specc.runtime.feeds import Form, check_inputs, choose, form_of, host_values
-from specc.runtime.loaded import Holders, LoadedProgram, load_intact
-from specc.runtime.rows import Rows
+from specc.runtime.executor import HostFunctions, RankValues
+from specc.runtime.feeds import TensorType, check_inputs, choose, host_values, type_of
+from specc.runtime.loaded import LoadedProgram, load_intact
+from specc.runtime.rows import Rows, rows_of
 from specc.runtime.schedule import Program
 from specc.runtime.segments import open_bundle
+from specc.runtime.state import ShardedState
 from specc.schemas.bundle_pb2 import Bundle
-
-
-@dataclass(frozen=True)
-class _Carried(Generic[Value]):
-    """An output of the last call, where its ranks left it."""
-
-    output: str
-    form: Form
-    holders: Holders
-    values: Mapping[int, Mapping[str, Value]]
 
 
 class Engine(Generic[Value]):
@@ -56,9 +45,8 @@ class Engine(Generic[Value]):
         self._lock = nullcontext() if backend.is_reentrant and is_stateless else threading.RLock()
         self._out_of_step: set[LoadedProgram[Value]] = set()  # random programs whose last call was cut short
         self._warn_of_moves()
-        self._state: dict[str, _Carried[Value]] = {}
-        self._lengths: Mapping[str, int] = {}
-        self._bound: tuple[LoadedProgram[Value], dict[str, int], Replay[Value]] | None = None
+        self._state = ShardedState(backend, self._carry)
+        self._types: dict[str, TensorType] = {}  # of the state
         self._choose = lru_cache(maxsize=256)(partial(_choose, self._manifests))
 
     def run(
@@ -68,26 +56,25 @@ class Engine(Generic[Value]):
         job = self.backend.job
         with self._lock:
             with job.raise_on_all():
-                names, feeds = self._wanted(names), host_values(self._manifests[0], feeds, self._state)
+                names, feeds = self._wanted(names), host_values(self._manifests[0], feeds, self._types)
                 if microbatches != 1 and self._carry:
                     raise SpeccError("microbatches cannot be combined with carried state")
-                carried = {name: state for name, state in self._state.items() if name not in feeds}
-                forms = {name: state.form for name, state in carried.items()}
-                forms.update((name, form_of(value)) for name, value in feeds.items())
-                index, rows = self._choose(tuple(forms.items()), microbatches)
+                types = self._types | {name: type_of(value) for name, value in feeds.items()}
+                index, rows, lengths = self._choose(tuple(types.items()), microbatches)
             job.agree(
                 "their inputs, or the outputs that they ask for", [dict(sorted(feeds.items())), *names, microbatches]
             )
             loaded = self._taking(frozenset(feeds.keys() - self.inputs.keys())) or self.programs[index]
             with job.abort_on_error(), self._in_step(loaded):
-                run = self._replay(loaded, rows.lengths).run if self._carry else loaded.executor.run
-                # Outputs are joined only at the end, so that a stage goes straight on to its next part.
-                parts = [self._run_part(loaded, run, rows.take(feeds, part), carried) for part in rows.parts]
-                self._keep(loaded, parts[0], feeds, rows)
-                results = [rows.join(n, [loaded.whole(n, loaded.givers[n], part) for part in parts]) for n in names]
-            return [
-                _own(result) if name in self._carry else result for name, result in zip(names, results, strict=True)
-            ]
+                if self._carry:
+                    padded = rows.take(feeds, rows.padded)
+                    parts = [self._state.run(loaded, padded, loaded.replay(lengths))]
+                    self._types.update(self._carried_types(loaded, parts[0], rows))
+                else:  # outputs are joined only at the end, so that a stage goes straight on to its next part
+                    parts = [loaded.run(rows.take(feeds, part)) for part in rows.parts]
+                results = [rows.join(name, [loaded.whole(name, part) for part in parts]) for name in names]
+            # The caller must not be able to change the state through a result.
+            return [copy.deepcopy(it) if name in self._carry else it for name, it in zip(names, results, strict=True)]
 
     def fetch(self, name: str) -> HostValue:
         """The whole of what is carried, under the input's name or the output's."""
@@ -96,16 +83,16 @@ class Engine(Generic[Value]):
             self.backend.job.agree("what they fetch", name)
             if name not in self._carry.values():
                 raise SpeccError(f'"{name}" is not carried from call to call', nearest(name, self._carry.values()))
-            if name not in self._state:
+            if name not in self._types:
                 raise SpeccError(f'"{name}" has no value before the first call')
             with self.backend.job.abort_on_error():
-                whole, shape = self._whole(self._state[name]), self._state[name].form.shape
-            return _own(whole[tuple(map(slice, shape))] if shape else whole)
+                whole, shape = self._state.fetch(name), self._types[name].shape
+            return whole[tuple(map(slice, shape))] if shape else whole
 
     def close(self) -> None:
         with self._lock:
-            self._state.clear()
-            self._bound = None
+            self._state.tensors.clear()
+            self._types.clear()
             self.programs.clear()
             self._out_of_step.clear()
             self._with_defaults_fed.clear()
@@ -115,7 +102,6 @@ class Engine(Generic[Value]):
     def _in_step(self, loaded: LoadedProgram[Value]) -> Iterator[None]:
         """Loads a random program again after a call that failed, in which some ranks drew and others did not."""
         if loaded in self._out_of_step:
-            self._bound = None
             loaded.load(draws_afresh=True)
         elif loaded.is_random:
             self._out_of_step.add(loaded)
@@ -141,59 +127,17 @@ class Engine(Generic[Value]):
                 raise SpeccError(f'the bundle has no output "{name}"', nearest(name, self.outputs))
         return [name for name in self.output_names if name not in self._carry] if names is None else names
 
-    def _whole(self, state: _Carried[Value]) -> HostValue:
-        return self.programs[0].whole(state.output, state.holders, state.values)
-
-    def _replay(self, loaded: LoadedProgram[Value], lengths: Mapping[str, int]) -> Replay[Value]:
-        """The program bound to the lengths that have not changed since the last call, as a decoder's batch."""
-        steady = {name: length for name, length in lengths.items() if self._lengths.get(name, length) == length}
-        if self._bound is None or self._bound[:2] != (loaded, steady):
-            self._bound = loaded, steady, loaded.bind(steady)
-        self._lengths = lengths
-        return self._bound[2]
-
-    def _run_part(
-        self,
-        loaded: LoadedProgram[Value],
-        run: Callable[[RankValues[Value]], None],
-        feeds: Mapping[str, HostValue],
-        carried: Mapping[str, _Carried[Value]],
-    ) -> dict[int, dict[str, Value]]:
-        in_place = {name: state for name, state in carried.items() if loaded.stays(state.holders, name)}
-        moved = {name: self._whole(state) for name, state in carried.items() if name not in in_place}
-        values = loaded.scatter({**feeds, **moved})
-        for name, state in in_place.items():
-            for rank in values.keys() & loaded.takers.get(name, {}).keys():
-                values[rank][name] = state.values[rank][state.output]
-        run(values)
-        self.backend.runner.wait()
-        return values
-
-    def _keep(
-        self,
-        loaded: LoadedProgram[Value],
-        values: Mapping[int, Mapping[str, Value]],
-        feeds: Mapping[str, HostValue],
-        rows: Rows,
-    ) -> None:
-        if not self._carry:
-            return
-        runner = self.backend.runner
-        own = [
-            (output, rank, runner.shape(values[rank][output]))
-            for output in self._carry
-            for rank in values
-            if rank in loaded.givers[output]
-        ]
+    def _carried_types(
+        self, loaded: LoadedProgram[Value], values: RankValues[Value], rows: Rows
+    ) -> Iterator[tuple[str, TensorType]]:
+        """Yields the type that each carried output has as a whole, without the rows that pad its batch."""
+        runner, held = self.backend.runner, [(output, rank) for output in self._carry for rank in values]
+        own = [(it, rank, runner.shape(values[rank][it])) for it, rank in held if rank in loaded.producers[it]]
         shapes = {(output, rank): shape for part in self.backend.job.gather(own) for output, rank, shape in part}
         for output, name in self._carry.items():
-            holders, dtype = loaded.givers[output], self.outputs[output].dtype
-            pieces = [(part, tuple(shapes[output, rank] or ())) for rank, part in holders.items()]
-            kept = {rank: {output: values[rank][output]} for rank in values if rank in holders}
-            if output in feeds:  # it may be the caller's own array
-                kept = {rank: {output: runner.to_device(_own(runner.to_host(it[output])))} for rank, it in kept.items()}
-            form = Form(dtype, rows.unpadded(output, whole_shape(output, pieces)) if dtype else None)
-            self._state[name] = _Carried(output, form, holders, kept)
+            pieces = [(part, tuple(shapes[output, rank] or ())) for rank, part in loaded.producers[output].items()]
+            dtype = self.outputs[output].dtype
+            yield name, TensorType(dtype, rows.unpadded(output, whole_shape(output, pieces)) if dtype else None)
 
     def _check_carry(self) -> None:
         for output, name in self._carry.items():
@@ -205,19 +149,17 @@ class Engine(Generic[Value]):
 
     def _warn_of_moves(self) -> None:
         first = self.programs[0]
-        if moved := [pair for pair in self._carry.items() if not first.stays(first.givers[pair[0]], pair[1])]:
+        if moved := [pair for pair in self._carry.items() if not first.stays(first.producers[pair[0]], pair[1])]:
             (output, name), more = moved[0], f" and {len(moved) - 1} more" if len(moved) > 1 else ""
             text = f'"{output}"{more} will be gathered and split again on every call; give "{name}" the same layout'
             warnings.warn(text, SpeccWarning, stacklevel=2)
 
 
-def _choose(manifests: Sequence[Bundle], forms: Iterable[tuple[str, Form]], microbatches: int) -> tuple[int, Rows]:
-    index = choose(manifests, dict(forms))
-    return index, Rows(manifests[index], check_inputs(manifests[index], dict(forms)), microbatches)
-
-
-def _own(value: HostValue) -> HostValue:
-    """A copy, so that the caller cannot change the state through it."""
-    if isinstance(value, list):
-        return [_own(element) for element in value]
-    return value.copy() if isinstance(value, np.ndarray) else value
+def _choose(
+    manifests: Sequence[Bundle], types: Iterable[tuple[str, TensorType]], microbatches: int
+) -> tuple[int, Rows, dict[str, int]]:
+    """Returns the program that takes inputs of these types, how it divides their rows, and their padded lengths."""
+    manifest = manifests[index := choose(manifests, dict(types))]
+    lengths = check_inputs(manifest, dict(types))
+    rows = rows_of(manifest, lengths, microbatches)
+    return index, rows, lengths if rows.padded is None else lengths | {manifest.batch: len(rows.padded)}

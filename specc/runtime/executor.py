@@ -6,11 +6,11 @@ from time import perf_counter
 from typing import Any, Generic, NamedTuple
 
 from specc.errors import SpeccError
-from specc.ir.constant import Array
 from specc.runtime.backend import Call, Communicator, Posted, SegmentRunner, Value
 from specc.runtime.buffers import RankBuffers
 from specc.runtime.schedule import HostCall, Marker, Schedule, ScheduleStep, Segment, Transfer
 from specc.runtime.transfers import meetings
+from specc.source.constant import Array
 
 # Each takes a HostCall's operands as arrays, and returns a sequence of its results.
 HostFunctions = Mapping[str, Callable[..., Sequence[Any]]]

@@ -15,7 +15,7 @@ from specc.runtime.backend import HostValue
 from specc.schemas.bundle_pb2 import Bundle, Default, Requirement, Tensor
 
 
-class Form(NamedTuple):
+class TensorType(NamedTuple):
     """All of a value that decides whether a program takes it. What is no tensor has no dtype and no shape."""
 
     dtype: str
@@ -38,8 +38,8 @@ def as_host_value(value: HostValue, tensor: Tensor | None) -> HostValue:
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
-def form_of(value: HostValue) -> Form:
-    return Form(value.dtype.name, value.shape) if isinstance(value, np.ndarray) else Form("", None)
+def type_of(value: HostValue) -> TensorType:
+    return TensorType(value.dtype.name, value.shape) if isinstance(value, np.ndarray) else TensorType("", None)
 
 
 def declared_text(tensor: Tensor) -> str:
@@ -100,10 +100,10 @@ def batch_axes(manifest: Bundle) -> dict[str, int]:
 def accepted(manifests: Sequence[Bundle], feeds: Mapping[str, HostValue]) -> tuple[int, dict[str, HostValue]]:
     """The position of the first manifest that accepts the inputs, and the inputs as it takes them."""
     values = host_values(manifests[0], feeds)
-    return choose(manifests, {name: form_of(value) for name, value in values.items()}), values
+    return choose(manifests, {name: type_of(value) for name, value in values.items()}), values
 
 
-def choose(manifests: Sequence[Bundle], forms: Mapping[str, Form]) -> int:
+def choose(manifests: Sequence[Bundle], forms: Mapping[str, TensorType]) -> int:
     """The position of the first manifest that accepts the inputs."""
     refusals = []
     for index, manifest in enumerate(manifests):
@@ -120,10 +120,10 @@ def choose(manifests: Sequence[Bundle], forms: Mapping[str, Form]) -> int:
 
 
 def lengths_of(manifest: Bundle, feeds: Mapping[str, HostValue]) -> dict[str, int]:
-    return check_inputs(manifest, {name: form_of(value) for name, value in feeds.items()})
+    return check_inputs(manifest, {name: type_of(value) for name, value in feeds.items()})
 
 
-def check_inputs(manifest: Bundle, forms: Mapping[str, Form]) -> dict[str, int]:
+def check_inputs(manifest: Bundle, forms: Mapping[str, TensorType]) -> dict[str, int]:
     """Returns the length of each symbolic dimension."""
     faults, tensors = Faults(), {tensor.name: tensor for tensor in manifest.inputs}
     found: dict[str, tuple[int, str]] = {}
@@ -166,7 +166,7 @@ def _check_length(manifest: Bundle, need: Requirement, length: int, place: str) 
         )
 
 
-def _check_default(manifest: Bundle, name: str, form: Form) -> None:
+def _check_default(manifest: Bundle, name: str, form: TensorType) -> None:
     default = next((each for each in manifest.defaults if each.tensor.name == name), None)
     if default is None:
         fixed = [f"it was fixed to {given.value} when compiling" for given in manifest.fixed if given.name == name]
@@ -183,7 +183,7 @@ def _check_default(manifest: Bundle, name: str, form: Form) -> None:
         )
 
 
-def _check_input(tensor: Tensor, form: Form | None, found: dict[str, tuple[int, str]]) -> None:
+def _check_input(tensor: Tensor, form: TensorType | None, found: dict[str, tuple[int, str]]) -> None:
     name = tensor.name
     if form is None:
         raise SpeccError(f'input "{name}" is missing', *([f"it is {declared_text(tensor)}"] if tensor.dtype else []))

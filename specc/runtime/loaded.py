@@ -10,11 +10,11 @@ import numpy as np
 from specc.bundle.ports import Part, join, part_of, take
 from specc.bundle.read import damaged_files
 from specc.errors import Faults
-from specc.ir.constant import Array
 from specc.runtime.backend import Backend, HostValue, Value
 from specc.runtime.executor import Executor, HostFunctions, RankValues, Replay
 from specc.runtime.schedule import Program
 from specc.schemas.bundle_pb2 import Port
+from specc.source.constant import Array
 
 # The part of one tensor that each rank holds. Ranks that hold none are absent.
 Holders = dict[int, Part]
@@ -25,8 +25,8 @@ class LoadedProgram(Generic[Value]):
 
     def __init__(self, program: Program, backend: Backend[Value], functions: HostFunctions | None = None) -> None:
         self.manifest, self.backend = program.manifest, backend
-        self.takers = ports_of(rank.inputs for rank in self.manifest.ranks)
-        self.givers = ports_of(rank.outputs for rank in self.manifest.ranks)
+        self.consumers = ports_of(rank.inputs for rank in self.manifest.ranks)
+        self.producers = ports_of(rank.outputs for rank in self.manifest.ranks)
         self._copies: dict[str, set[str]] = {}  # a default has a name for each layout that it is held in
         for stored in (stored for rank in self.manifest.ranks for stored in rank.defaults):
             self._copies.setdefault(stored.default, set()).add(stored.port.name)
@@ -51,6 +51,8 @@ class LoadedProgram(Generic[Value]):
             schedules = {rank: schedule.salted(salt) for rank, schedule in schedules.items()}
         with backend.job.raise_on_all():
             self.executor = Executor(schedules, backend.runner, backend.communicator, self._functions)
+        self._lengths: Mapping[str, int] = {}
+        self._bound: tuple[Mapping[str, int], Replay[Value]] | None = None
         return self
 
     def scatter(self, feeds: Mapping[str, HostValue]) -> dict[int, dict[str, Value]]:
@@ -58,40 +60,57 @@ class LoadedProgram(Generic[Value]):
         values: dict[int, dict[str, Value]] = {rank: {} for rank in self.ranks}
         for name, whole in ((copy, it) for fed, it in feeds.items() for copy in self._copies.get(fed, [fed])):
             for rank, own in values.items():
-                if (part := self.takers.get(name, {}).get(rank)) is not None:
+                if (part := self.consumers.get(name, {}).get(rank)) is not None:
                     own[name] = self.backend.runner.to_device(take(name, whole, part))
+        return values
+
+    def run(self, feeds: Mapping[str, HostValue]) -> RankValues[Value]:
+        """Runs one call and returns the ranks' outputs. It binds no buffer, so several threads may call it."""
+        self.executor.run(values := self.scatter(feeds))
         return values
 
     def bind(self, lengths: Mapping[str, int], given: RankValues[Array] | None = None) -> Replay[Value]:
         """See `Executor.bind`. Ranks must declare their transfers alike, which is known only of specc's own graphs."""
         return self.executor.bind(lengths if self.manifest.graphs else None, given)
 
+    def replay(self, lengths: Mapping[str, int]) -> Replay[Value]:
+        """Returns the program bound to the lengths that have not changed since the last call, such as the batch."""
+        steady = {name: length for name, length in lengths.items() if self._lengths.get(name, length) == length}
+        if self._bound is None or self._bound[0] != steady:
+            self._bound = steady, self.bind(steady)
+        self._lengths = lengths
+        return self._bound[1]
+
     def stays(self, holders: Holders, name: str) -> bool:
         """Whether each rank that takes the input is among the `holders` of just that part."""
-        return all(holders.get(rank) == part for rank, part in self.takers.get(name, {}).items())
+        return all(holders.get(rank) == part for rank, part in self.consumers.get(name, {}).items())
 
-    def piece(self, name: str, rank: int, values: Mapping[int, Mapping[str, Value]]) -> HostValue:
-        """What `rank` holds, in every process."""
-        return _piece(self.backend, name, rank, values)
+    def piece(self, name: str, rank: int, values: RankValues[Value]) -> HostValue:
+        """Returns what one rank holds of an output, in every process."""
+        return _piece(self.backend, rank, _pieces(name, values))
 
-    def whole(self, name: str, holders: Holders, values: Mapping[int, Mapping[str, Value]]) -> HostValue:
+    def whole(self, name: str, values: RankValues[Value]) -> HostValue:
+        """Returns a whole output, in every process."""
+        holders = self.producers[name]
         if len(holders) == len(self.manifest.ranks) and not any(holders.values()):
             return self.backend.runner.to_host(values[self.ranks[0]][name])
-        return whole_of(self.backend, name, holders, values)
+        return whole_of(self.backend, name, holders, _pieces(name, values))
 
 
-def whole_of(
-    backend: Backend[Value], name: str, holders: Holders, values: Mapping[int, Mapping[str, Value]]
-) -> HostValue:
-    """A whole tensor in every process, from one replica of each piece."""
+def whole_of(backend: Backend[Value], name: str, holders: Holders, pieces: Mapping[int, Value]) -> HostValue:
+    """Joins one replica of each piece, and returns the whole tensor in every process."""
     first = {part: rank for rank, part in sorted(holders.items(), reverse=True)}
     if () in first:
-        return _piece(backend, name, first[()], values)
-    return join(name, [(part, np.asarray(_piece(backend, name, rank, values))) for part, rank in first.items()])
+        return _piece(backend, first[()], pieces)
+    return join(name, [(part, np.asarray(_piece(backend, rank, pieces))) for part, rank in first.items()])
 
 
-def _piece(backend: Backend[Value], name: str, rank: int, values: Mapping[int, Mapping[str, Value]]) -> HostValue:
-    return backend.job.broadcast(backend.runner.to_host(values[rank][name]) if rank in values else None, rank)
+def _piece(backend: Backend[Value], rank: int, pieces: Mapping[int, Value]) -> HostValue:
+    return backend.job.broadcast(backend.runner.to_host(pieces[rank]) if rank in pieces else None, rank)
+
+
+def _pieces(name: str, values: RankValues[Value]) -> dict[int, Value]:
+    return {rank: own[name] for rank, own in values.items() if name in own}
 
 
 def load_intact(

@@ -18,30 +18,28 @@ def row_unit(manifest: Bundle) -> int:
 
 
 class Rows:
-    """`count` parts of the batch, as equal as the ranks allow. The last row is repeated to fill the last part."""
+    """A batch of `length` rows in `count` parts, each a multiple of `unit` rows and as equal as that allows.
 
-    def __init__(self, manifest: Bundle, lengths: Mapping[str, int], count: int = 1) -> None:
-        self._length, unit = lengths.get(manifest.batch, 0), row_unit(manifest)
-        units = -(-self._length // unit)
-        if count != 1:
-            _check_microbatches(manifest, lengths, count, units)
-        if count != 1 and not manifest.pads_batch:
-            warn("the batch runs whole, since this bundle has no proof that its rows are independent; compile it again")
-            count = 1
-        self.lengths = {name: units * unit if name == manifest.batch else n for name, n in lengths.items()}  # padded
+    The last row is repeated to fill the last part. `axes` has the dimension with the rows, for each tensor with one.
+    """
+
+    def __init__(self, length: int, unit: int, count: int, axes: Mapping[str, int]) -> None:
+        self._length, units = length, -(-length // unit)
         # The rows of each part, or `None` for the whole batch as it is.
         self.parts: Sequence[Indices | None] = [None]
-        self.padded: Indices | None = None  # those of all parts together
-        self._axes: dict[str, int] = {}
-        if count > 1 or self._length % unit:
-            self.padded = np.minimum(np.arange(units * unit), self._length - 1)
+        self.padded: Indices | None = None  # the rows of all parts together
+        self._axes: Mapping[str, int] = {}
+        if count > 1 or length % unit:
+            self.padded, self._axes = np.minimum(np.arange(units * unit), length - 1), axes
             self.parts = np.split(self.padded, [units * index // count * unit for index in range(1, count)])
-            self._axes = batch_axes(manifest)
 
-    def take(self, tensors: Mapping[str, HostValue], part: Indices | None) -> Mapping[str, HostValue]:
-        if part is None:
-            return tensors
-        return {name: it.take(part, self._axes[name]) if name in self._axes else it for name, it in tensors.items()}
+    def take(self, tensors: Mapping[str, HostValue], part: Indices | None) -> dict[str, HostValue]:
+        """Returns one part of each tensor. A dimension may have several elements for each row, as flat labels do."""
+        taken = dict(tensors)
+        for name in tensors.keys() & self._axes.keys():
+            by_row = np.arange(tensors[name].shape[self._axes[name]]).reshape(self._length, -1)
+            taken[name] = tensors[name].take(by_row[part].ravel(), self._axes[name])
+        return taken
 
     def join(self, name: str, parts: Sequence[HostValue]) -> HostValue:
         if name not in self._axes:
@@ -50,6 +48,17 @@ class Rows:
 
     def unpadded(self, name: str, shape: Lengths) -> Lengths:
         return tuple(self._length if axis == self._axes.get(name) else length for axis, length in enumerate(shape))
+
+
+def rows_of(manifest: Bundle, lengths: Mapping[str, int], count: int = 1) -> Rows:
+    """Divides the batch of a call with these lengths into `count` microbatches."""
+    length, unit = lengths.get(manifest.batch, 0), row_unit(manifest)
+    if count != 1:
+        _check_microbatches(manifest, lengths, count, -(-length // unit))
+    if count != 1 and not manifest.pads_batch:
+        warn("the batch runs whole, since this bundle has no proof that its rows are independent; compile it again")
+        count = 1
+    return Rows(length, unit, count, batch_axes(manifest))
 
 
 def _check_microbatches(manifest: Bundle, lengths: Mapping[str, int], count: int, units: int) -> None:

@@ -11,8 +11,8 @@ import onnx
 
 from specc.bundle.read import DTYPES, MANIFEST, read_graph
 from specc.errors import SpeccError
-from specc.ir.constant import Array
 from specc.schemas.bundle_pb2 import Bundle
+from specc.source.constant import Array
 
 
 class StoredWeight(NamedTuple):

@@ -1,23 +1,30 @@
 """Reading a bundle as a program: each rank's graph becomes a schedule of segments and transfers."""
 
 import dataclasses
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 
 import onnx
-from onnx import helper, numpy_helper
 
-from specc.bundle.read import read_graph, read_manifest, weight_files
+from specc.bundle.read import rank_source, read_graph, read_manifest, weight_files
 from specc.bundle.signature import add_signature
 from specc.errors import SpeccError
 from specc.files import PathLike
-from specc.ir.constant import DTYPES, Array
+from specc.gc_pause import gc_paused
+from specc.ir.graph import Graph, Value, producers
+from specc.ir.names import fresh
 from specc.ir.schema import SPECC
-from specc.ir.source.seeds import is_random
-from specc.passes.segment import Segmenter
+from specc.ir.write import compute_sizes
+from specc.ir.write_node import value_info, write_node
+from specc.passes.inline import inline_functions
+from specc.passes.load import load_graph
+from specc.passes.segment import cut_segments, runs_of
 from specc.passes.widen import widen
-from specc.runtime.schedule import Declared, Program, Schedule, Segment
+from specc.runtime.schedule import Declared, Program, Schedule, ScheduleStep, Segment
 from specc.runtime.transfers import read_step
+from specc.schemas.bundle_pb2 import Bundle
+from specc.source.constant import DTYPES, Array, Constant
+from specc.source.seeds import is_random
 
 
 def open_bundle(
@@ -26,12 +33,11 @@ def open_bundle(
     fed: Collection[str] = (),
     replaced: Mapping[int, Mapping[str, Array]] | None = None,
     in_float32: bool = False,
-    graphs: Mapping[int, onnx.ModelProto] | None = None,
 ) -> Program:
-    """The values in `keep` become the ranks' outputs, and the defaults in `fed` their inputs.
+    """Opens a bundle. The values in `keep` become the ranks' outputs, and the defaults in `fed` their inputs.
 
     `replaced` gives, for each rank, tensors that take the place of its nodes' results. `in_float32` widens
-    bfloat16 from end to end, where each segment on its own would round its results. `graphs` stand for the stored ones.
+    bfloat16 from end to end, where each segment on its own would round its results.
     """
     folder = Path(bundle)
     manifest = read_manifest(folder)
@@ -40,15 +46,29 @@ def open_bundle(
     for listed in manifest.ranks:
         listed.inputs.extend(stored.port for stored in listed.defaults if stored.default in fed)
 
+    def graph_of(rank: int) -> Graph:
+        listed = manifest.ranks[rank]
+        variables = {stored.port.name for stored in listed.defaults if stored.default in fed}
+        graph = load_graph(rank_source(folder, listed.model), variables=variables, passes=[inline_functions])
+        _replace_results(graph, replaced.get(rank, {}) if replaced else {})
+        graph.outputs.extend(
+            it for node in graph for it in node.results if it.name in keep and not it.is_graph_output()
+        )
+        if in_float32:
+            widen(graph)
+        return graph
+
+    return program_of(folder, manifest, graph_of)
+
+
+def program_of(folder: Path, manifest: Bundle, graph_of: Callable[[int], Graph]) -> Program:
+    """Returns the program that cuts these graphs, which stand for the bundle's own."""
+
+    @gc_paused()
     def schedule(rank: int) -> Schedule:
-        listed, path = manifest.ranks[rank], folder / manifest.ranks[rank].model
+        path = folder / manifest.ranks[rank].model
         try:
-            model = graphs[rank] if graphs else read_graph(folder, listed.model)
-            _make_inputs(model.graph, {stored.port.name for stored in listed.defaults if stored.default in fed})
-            _replace_results(model.graph, replaced.get(rank, {}) if replaced else {})
-            if in_float32:
-                widen(model)
-            steps = cut(model, path.parent, rank, len(manifest.ranks), keep)
+            steps = cut(graph_of(rank), path.parent, rank, len(manifest.ranks))
         except SpeccError as error:
             error.place = error.place or str(path)
             raise
@@ -57,41 +77,35 @@ def open_bundle(
     return Program(folder, manifest, schedule)
 
 
-def _make_inputs(graph: onnx.GraphProto, initializers: Collection[str]) -> None:
-    for index in reversed(range(len(graph.initializer) if initializers else 0)):
-        if (tensor := graph.initializer[index]).name in initializers:
-            graph.input.append(helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
-            del graph.initializer[index]
+def _replace_results(graph: Graph, arrays: Mapping[str, Array]) -> None:
+    for name, array in arrays.items():
+        if (value := graph.values.get(name)) and (node := value.producer()):
+            node.write(node.writes.index(value), graph.define(Value(fresh(graph.taken, name))))
+            value.store(Constant.of(array))
 
 
-def _replace_results(graph: onnx.GraphProto, arrays: Mapping[str, Array]) -> None:
-    for node in graph.node if arrays else ():
-        for index, name in enumerate(node.output):
-            if name in arrays:
-                node.output[index] += "/replaced"
-                graph.initializer.append(numpy_helper.from_array(arrays[name], name))
-
-
-def cut(model: onnx.ModelProto, folder: Path, rank: int, ranks: int, keep: Collection[str] = ()) -> Schedule:
-    """The schedule of `rank`, one of `ranks`."""
-    if any(opset.domain == SPECC and opset.version != 1 for opset in model.opset_import):
+def cut(graph: Graph, folder: Path, rank: int, ranks: int) -> Schedule:
+    """Returns the schedule of `rank`, which is one of `ranks`."""
+    if graph.opsets.get(SPECC, 1) != 1:
         raise SpeccError(f"this specc runs version 1 of the domain {SPECC}", "upgrade specc")
-    parts = Segmenter(model, keep)
-    steps = [read_step(it, rank, ranks) if isinstance(it, onnx.NodeProto) else _segment(it, folder) for it in parts]
-    passed = (parts.declared.get(name) for step in steps for name in (*step.inputs, *step.outputs))
-    types = {info.name: _declared(info) for info in passed if info and _is_declared(info)}
-    return Schedule(parts.inputs, parts.outputs, tuple(steps), weight_files(model, folder), types)
+    compute_sizes(graph)
+    steps: list[ScheduleStep] = []
+    for run, model in cut_segments(graph, runs_of(graph.nodes)):
+        steps += [_segment(model, folder)] if model else []
+        steps += [read_step(write_node(run.transfer), rank, ranks)] if run.transfer else []
+    passed = (graph.values[name] for step in steps for name in (*step.inputs, *step.outputs))
+    types = {value.name: declared for value in passed if (declared := _declared(value))}
+    inputs, outputs = (tuple(value.name for value in values) for values in (graph.inputs, graph.outputs))
+    return Schedule(inputs, outputs, tuple(steps), weight_files(graph.source.proto, folder), types)
 
 
-def _is_declared(info: onnx.ValueInfoProto) -> bool:
-    return info.type.tensor_type.HasField("shape") and info.type.tensor_type.elem_type in DTYPES
-
-
-def _declared(info: onnx.ValueInfoProto) -> Declared:
-    kind = info.type.tensor_type
-    return Declared(
-        kind.elem_type, tuple(d.dim_value if d.HasField("dim_value") else d.dim_param for d in kind.shape.dim)
-    )
+def _declared(value: Value) -> Declared | None:
+    """Returns the value's type. For a transfer's it is the one in the file, which all its ranks have in common."""
+    nodes = (*producers([value]), *(use.node for use in value.uses()))
+    is_moved = any(node.domain == SPECC for node in nodes)
+    kind = (value.declared if is_moved and value.declared else value_info(value).type).tensor_type
+    lengths = tuple(dim.dim_value if dim.HasField("dim_value") else dim.dim_param for dim in kind.shape.dim)
+    return Declared(kind.elem_type, lengths) if kind.HasField("shape") and kind.elem_type in DTYPES else None
 
 
 def _segment(model: onnx.ModelProto, folder: Path) -> Segment:

@@ -9,9 +9,9 @@ import onnx
 from google.protobuf import json_format
 
 from specc.errors import SpeccError, printable
-from specc.ir.source.model import Source
-from specc.ir.source.walk import all_nodes, subgraphs
 from specc.schemas import spec_pb2 as pb
+from specc.source.model import Source
+from specc.source.walk import all_nodes, subgraphs
 from specc.spec.faults import SpecFaults
 from specc.spec.limits import FORMAT
 from specc.spec.merge import merge

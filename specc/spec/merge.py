@@ -9,7 +9,7 @@ from specc.spec.validate import check_ranks, given_keys
 
 Annotation = TypeVar("Annotation", pb.TensorAnnotation, pb.NodeAnnotation)
 
-_USUAL_ORDER = ("pp", "dp", "tp")
+PRESET_AXES = ("pp", "dp", "tp")  # the axes that flags make, in the order that the mesh has them
 _OPERAND_KEYS = frozenset(["column", "row", "experts", "strategy", "inputs"])
 _RESULT_KEYS = frozenset(["out_strategy", "outputs"])
 
@@ -64,9 +64,9 @@ def _merged_mesh(weaker: dict[str, int], stronger: dict[str, int]) -> dict[str, 
     names = list(weaker)
     for name in stronger:
         if name not in weaker:
-            later = _USUAL_ORDER[_USUAL_ORDER.index(name) + 1 :] if name in _USUAL_ORDER else ()
+            later = PRESET_AXES[PRESET_AXES.index(name) + 1 :] if name in PRESET_AXES else ()
             usual = next((index for index, other in enumerate(names) if other in later), len(names))
-            names.insert(0 if name == _USUAL_ORDER[0] else usual, name)
+            names.insert(0 if name == PRESET_AXES[0] else usual, name)
     in_order, sizes = iter(stronger), weaker | stronger
     return {name: sizes[name] for name in (next(in_order) if slot in stronger else slot for slot in names)}
 

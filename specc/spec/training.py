@@ -6,8 +6,8 @@ import onnx
 from google.protobuf import json_format
 
 from specc.errors import SpeccError
-from specc.ir.source.model import Source
 from specc.schemas.training_pb2 import TrainingStep
+from specc.source.model import Source
 
 TRAINING_KEY = "specc.training"
 FORMAT = 1

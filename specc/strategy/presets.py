@@ -1,23 +1,25 @@
 """`--dp`, `--tp` and `--pp`. They only write annotations, for what the user has left alone."""
 
 import glob
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from specc.errors import SpeccError, warn
 from specc.ir.batch import batch_dimensions, batch_of
 from specc.ir.graph import Graph, Node, Value
 from specc.layout.cut import blocks
 from specc.layout.layout import Layout
-from specc.layout.mesh import Axes, Mesh
+from specc.layout.mesh import Axes, Axis, Mesh
 from specc.plan.constraints.linear import Blocks
 from specc.plan.pipeline.balance import StageLoad, balance
-from specc.plan.pipeline.stages import producers, trunk
+from specc.plan.pipeline.stages import predecessors, trunk
 from specc.plan.plan import Plan
 from specc.rules import Rules
 from specc.schemas.spec_pb2 import Spec
 from specc.spec.match.annotations import Annotations
 from specc.spec.match.layouts import ValueConstraint, write_axes, write_layout
+from specc.spec.merge import PRESET_AXES
 from specc.strategy.sequence_parallel import sequence_dimensions
 from specc.strategy.tensor_parallel import TensorParallel
 
@@ -33,6 +35,16 @@ class Presets:
     expert_parallel: bool = False
 
 
+def preset_variations(flags: Mapping[str, int]) -> list[dict[str, Any]]:
+    """Returns the other ways to use the mesh that these flags make."""
+    return [{**flags, option: True} for option in ("sequence_parallel", "expert_parallel") if "tp" in flags]
+
+
+def tensor_axis(mesh: Mesh) -> Axis:
+    """Returns the axis that `--tp` makes."""
+    return mesh.axes["tp"]
+
+
 def preset_spec(
     graph: Graph, rules: Rules, mesh: Mesh, presets: Presets, user: Annotations, blocks_: Blocks, load: StageLoad
 ) -> Spec:
@@ -43,7 +55,7 @@ def preset_spec(
         if isinstance(rows := batch_of(graph), int) and rows < (ranks := mesh.axes["dp"].size):
             warn(f"--dp {ranks} splits a batch of {rows}, which leaves {ranks - rows} of the ranks no rows")
         pins.add(batch_dimensions(graph), (mesh.axes["dp"],), "--dp", is_open=len(mesh.axes) > 1)
-    if presets.tp and (tp := mesh.axes["tp"]).size > 1:
+    if presets.tp and (tp := tensor_axis(mesh)).size > 1:
         found = TensorParallel(graph, rules, tp, user, blocks_, presets.expert_parallel)
         for node, role in found.roles.items():
             getattr(spec.nodes.add(pattern=glob.escape(node.name), place="--tp"), role).extend(write_axes([tp], mesh))
@@ -70,7 +82,7 @@ def warn_of_idle_ranks(plan: Plan, presets: Presets) -> None:
         return
     layouts = [*plan.shardings.assignments.values(), *(pin.layout for pin in plan.shardings.pins.values())]
     used = {axis for layout in layouts for axis in layout.axes} | {plan.stage_axis}
-    named = {name: axis for name, axis in mesh.axes.items() if name in ("pp", "dp", "tp") and axis.size > 1}
+    named = {name: axis for name, axis in mesh.axes.items() if name in PRESET_AXES and axis.size > 1}
     idle = [name for name, axis in named.items() if all(map(axis.is_independent_of, used))]
     idle = [name for name in idle if not getattr(presets, name)]  # a preset that finds nothing says so itself
     flags = " ".join(f"--{name} {named[name].size}" for name in idle)
@@ -103,11 +115,11 @@ def _stage_starts(graph: Graph, rules: Rules, count: int, user: Annotations, loa
     latest: dict[Node, int] = {}  # so that nothing that the user placed would read from a later stage
     for node in reversed(nodes):
         latest[node] = given.get(node, latest.get(node, count - 1))
-        latest |= {it: min(latest[node], latest.get(it, count)) for it in producers(node, graph)}
+        latest |= {it: min(latest[node], latest.get(it, count)) for it in predecessors(node, graph)}
     stages: dict[Node | None, int] = {}
     starts = {}
     for node in nodes:
-        inherited = max((stages.get(producer, 0) for producer in producers(node, graph)), default=0)
+        inherited = max((stages.get(producer, 0) for producer in predecessors(node, graph)), default=0)
         stages[node] = given.get(node, max(inherited, min(balanced.get(node, 0), latest[node])))
         if node not in given and stages[node] != inherited:
             starts[node] = stages[node]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
-from specc.ir.decoder import decoder_of
+from specc.decoder.caches import decoder_of
 from specc.ir.graph import Graph, Node, Value
 from specc.ir.weights import is_stored_weight
 from specc.rules import Rules
@@ -33,13 +33,13 @@ def _merged_tokens(graph: Graph, rules: Rules) -> Iterator[tuple[Value, int]]:
         if _reshapes(node, 3, 2):
             yield node.output(), 0
         else:
-            before.update(value.owner for value in node.operands if value.rank == 2)
+            before.update(value.producer() for value in node.operands if value.rank == 2)
     after, rows = {node for node in routers if node.op == "TopK"}, {node.input().dims[:1] for node in routers}
     for node in (node for node in graph.nodes if node in after):
         if _reshapes(node, 2, 3) and node.input().dims[:1] in rows and node.output().dims[:1] not in rows:
             yield node.input(), 0
         else:
-            after.update(use.node for value in node.results for use in value.readers)
+            after.update(use.node for value in node.results for use in value.uses())
 
 
 def _reshapes(node: Node, source: int, target: int) -> bool:
@@ -52,6 +52,6 @@ def _hidden_state(node: Node) -> Value | None:
     is_picked = any(it.is_weight and not is_stored_weight(it) for it in node.operands)
     if is_picked or any(atom.kind == "opaque" for atom in value.symbols):
         return None  # it is one expert's
-    while value.rank == 2 and len(value.readers) == 1:
-        value = value.readers[0].node.results[0]
+    while value.rank == 2 and len(value.uses()) == 1:
+        value = value.uses()[0].node.results[0]
     return value if value.rank == 3 and value.dims[1] != 1 and "Conv" not in node.op else None

@@ -140,7 +140,7 @@ def _last(graph: Graph, layers: _Layers) -> list[Node]:
     followed: set[Node | None] = set()
     for node in reversed(graph.nodes):
         if node in layers or node in followed:
-            followed.update(value.owner for value in node.operands)
+            followed.update(value.producer() for value in node.operands)
     return [node for node in layers if node not in followed]
 
 

@@ -11,8 +11,8 @@ import xxhash
 from numpy.lib.array_utils import normalize_axis_index
 
 from specc.errors import nearest
-from specc.ir.constant import Array
 from specc.layout.size import Size, symbol
+from specc.source.constant import Array
 from specc.trace.graph import ArrayType, Trace, active
 from specc.trace.operand import Operand
 from specc.trace.parameter import Parameter, as_numbers, is_numeric

@@ -10,9 +10,9 @@ from specc.api.planning import make_plan
 from specc.autodiff.forward import Appender
 from specc.autodiff.reverse import STOP_KEY, Backward, backward
 from specc.errors import SeveralError, SpeccError
-from specc.ir.graph import FLOATS, Node, Value
-from specc.ir.source.model import Source
+from specc.ir.graph import FLOATS, Node, Value, producers
 from specc.plan.plan import Plan
+from specc.source.model import Source
 from specc.trace import per_rank_gradients  # noqa: F401 - importing the rules registers them
 from specc.trace.graph import Trace, current, line_of
 from specc.trace.jit import Jitted, jit_like
@@ -55,7 +55,6 @@ def value_and_grad(
         subjects += [] if parameters is None else [mapped(lift, parameters)]
         values = [_float(leaf, "what is differentiated by") for _, leaf in leaves(subjects)]
 
-        trace.graph.refresh()
         before = set(trace.graph.nodes)
         result = fn(*(variables.get(position, arg) for position, arg in enumerate(args)), **kwargs)
         if has_aux != isinstance(result, tuple | list | dict):
@@ -86,8 +85,9 @@ def stop_gradient(x: Any) -> Any:
 
     def stopped(leaf: Any) -> Tensor:
         tensor = apply("Identity", lift(leaf))
-        assert tensor.value.owner is not None and tensor.value.owner.source is not None
-        tensor.value.owner.source.metadata_props.add(key=STOP_KEY, value="1")
+        (node,) = producers([tensor.value])
+        assert node.source is not None
+        node.source.metadata_props.add(key=STOP_KEY, value="1")
         tensor.is_weak = is_number(leaf)
         return tensor
 
@@ -118,7 +118,6 @@ def _float(tensor: Tensor, what: str) -> Value:
 
 
 def _gradients(trace: Trace, before: Container[Node], output: Value, variables: Sequence[Value]) -> list[Value]:
-    trace.graph.refresh()
     emit, forward = Appender(trace.graph), _forward_plan(trace)
     try:
         derived = backward(emit, output, list(dict.fromkeys(variables)), before)
@@ -141,13 +140,12 @@ def _forward_plan(trace: Trace) -> Plan | None:
     """It checks all annotations so far, even of results that only their gradients are wanted of."""
     if trace.region or not (trace.spec.nodes or trace.spec.tensors):
         return None
-    ends = [value for node in trace.graph.nodes for value in node.results if not value.readers]
+    ends = [value for node in trace.graph.nodes for value in node.results if not value.uses()]
     return make_plan(Source(trace.model(ends), is_traced=True))
 
 
 def _follow(trace: Trace, derived: Backward, forward: Plan) -> None:
     """Splits each new node as the forward node that it is the gradient of."""
-    trace.graph.refresh()
     follower = Follower(Lineage(derived), trace.graph, forward)
     follower.follow()
     for node in trace.graph.nodes:

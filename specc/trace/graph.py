@@ -11,15 +11,16 @@ import numpy as np
 import onnx
 
 from specc.errors import SpeccError
-from specc.ir.constant import Array, Constant, onnx_type
 from specc.ir.graph import Graph, Node, Value
 from specc.ir.infer.node import infer_node
 from specc.ir.schema import SPECC
-from specc.ir.source.model import Source
-from specc.ir.write import write_model, write_type
+from specc.ir.write import write_model
+from specc.ir.write_node import write_type
 from specc.layout.size import Shape, Size, symbols
 from specc.passes.rewrite import Editor
 from specc.schemas.spec_pb2 import Spec
+from specc.source.constant import Array, Constant, onnx_type
+from specc.source.model import Source
 from specc.spec.embedded import PLACE_KEY, write_embedded
 from specc.spec.match.layouts import mesh_of
 from specc.trace.places import error_here, place
@@ -145,7 +146,6 @@ class Trace(Editor):
         """What has been traced so far."""
         opsets = self.graph.opsets
         self.graph.outputs.extend(outputs)
-        self.graph.refresh()
         if outputs and all(node.domain != SPECC for node in self.graph):
             del opsets[SPECC]
         model = write_model(self.graph)

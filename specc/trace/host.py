@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from specc.errors import SpeccError
-from specc.ir.constant import Array
 from specc.layout.size import Polynomial
+from specc.source.constant import Array
 from specc.trace.graph import ArrayType, HostFunction, active, tracing
 from specc.trace.operand import Operand
 from specc.trace.parameter import as_numbers

@@ -14,9 +14,9 @@ import onnx
 from specc.api.compile import Compiled, check, compile
 from specc.errors import warn
 from specc.files import PathLike
-from specc.ir.constant import Array
 from specc.report.plan import PlanReport
 from specc.schemas.spec_pb2 import Spec
+from specc.source.constant import Array
 from specc.spec.match.layouts import mesh_of
 from specc.spec.text.read import read_spec
 from specc.trace.arguments import Dims, Key, argument_names, key_of, named_arguments, symbolic_types

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto
 
-from specc.ir.constant import numpy_type
 from specc.ir.schema import schema_of
+from specc.source.constant import numpy_type
 from specc.trace.graph import OPSET
 from specc.trace.places import error_here
 from specc.trace.tensor import Tensor, apply, lift, type_of

@@ -10,9 +10,9 @@ import numpy as np
 from onnx import defs, numpy_helper
 
 from specc.errors import nearest
-from specc.ir.constant import onnx_type
 from specc.ir.schema import schema_of
 from specc.schemas import spec_pb2 as pb
+from specc.source.constant import onnx_type
 from specc.trace import collectives
 from specc.trace.graph import OPSET, current
 from specc.trace.kernels import element_type, with_kernel

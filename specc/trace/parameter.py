@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from specc.ir.constant import Array
 from specc.ir.graph import Value
+from specc.source.constant import Array
 from specc.trace.graph import ArrayType, Trace, active
 from specc.trace.operand import Operand
 from specc.trace.places import error_here

@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from specc.errors import SpeccError
-from specc.ir.constant import numpy_type
 from specc.ir.graph import Value
 from specc.layout.layout import Layout
 from specc.layout.mesh import count_of, position
 from specc.rules.traced import boundary_attributes
+from specc.source.constant import numpy_type
 from specc.spec.match.annotations import about
 from specc.spec.match.layouts import read_axes, read_layout
 from specc.trace.arguments import by_position

@@ -3,10 +3,11 @@
 The gradient of a local value is each rank's share: the shares of ranks that hold copies add up to the whole.
 """
 
-from specc.autodiff.site import GradientContext, NoGradientError, gradient_of
+from specc.autodiff.rule import GradientContext, gradient_of
 from specc.autodiff.terms import Term
+from specc.errors import UnsupportedError
 from specc.ir.schema import SPECC
-from specc.ir.write import write_type
+from specc.ir.write_node import write_type
 from specc.layout.layout import Layout
 from specc.layout.mesh import Axes, Axis, count_of, without
 from specc.rules.traced import boundary_attributes, boundary_layout
@@ -22,7 +23,7 @@ def to_local(at: GradientContext) -> Term:
 @gradient_of("FromLocal")
 def from_local(at: GradientContext) -> Term:
     if (reduction := at.node.attrs["reduction"]) not in ("", "sum"):
-        raise NoGradientError(f'of the reductions between ranks only "sum" has one, not "{reduction}"')
+        raise UnsupportedError(f'of the reductions between ranks only "sum" has one, not "{reduction}"')
     layout, copies = _boundary(at)
     gradient = _crossed(at, "ToLocal", layout)
     return gradient / count_of(copies) if copies else gradient

@@ -15,11 +15,11 @@ from specc.api.backends import open_backend, open_programs
 from specc.api.planning import make_plan
 from specc.bundle.write import write_bundle
 from specc.errors import SpeccError
-from specc.ir.constant import Array
-from specc.ir.source.model import Source
 from specc.layout.size import Polynomial, evaluate
 from specc.runtime.engine import Engine
 from specc.schemas.spec_pb2 import Spec
+from specc.source.constant import Array
+from specc.source.model import Source
 from specc.trace.arguments import Dims, named_arguments, symbolic_types, traced_argument
 from specc.trace.graph import Trace, line_of, tracing
 from specc.trace.holdings import parameter_paths
@@ -29,7 +29,7 @@ from specc.trace.parameter import as_numbers, is_numeric
 from specc.trace.places import error_here, name_of
 from specc.trace.tensor import Tensor, is_number, is_traced, lift
 from specc.trace.trees import leaves, mapped
-from specc.trace.watch import State, StateWatcher
+from specc.trace.watch import StateWatcher, WatchedState
 
 _OUTPUT = object()  # stands in a result for the next output of the graph
 _NUMBER = object()  # likewise, for one that is a Python number
@@ -117,7 +117,7 @@ class CompiledTrace:
     It takes over the engine of an `earlier` trace that gave the same model.
     """
 
-    def __init__(self, traced: Traced, state: State, earlier: "CompiledTrace | None") -> None:
+    def __init__(self, traced: Traced, state: WatchedState, earlier: "CompiledTrace | None") -> None:
         trace, parameters = traced.trace, traced.trace.parameters
         self._name, self._inputs, self._result = traced.name, traced.inputs, traced.result
         self._written, self._state = traced.written, state

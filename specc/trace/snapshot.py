@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from specc.ir.constant import Array
+from specc.source.constant import Array
 from specc.trace.operand import Operand
 from specc.trace.places import is_library
 

@@ -7,9 +7,9 @@ from typing import Any, NoReturn, cast
 
 import numpy as np
 
-from specc.ir.constant import numpy_type, onnx_type
 from specc.ir.graph import Value
 from specc.layout.size import Polynomial
+from specc.source.constant import numpy_type, onnx_type
 from specc.trace.graph import ArrayType, Failure, active, current
 from specc.trace.lengths import as_length
 from specc.trace.operand import TRACERS, Operand

@@ -10,8 +10,8 @@ from functools import lru_cache
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
-from specc.collector import collector_paused
-from specc.ir.constant import Array
+from specc.gc_pause import gc_paused
+from specc.source.constant import Array
 from specc.trace.graph import active
 from specc.trace.places import package_of
 from specc.trace.snapshot import Reading, Snapshot, is_stateless
@@ -30,7 +30,7 @@ _HARMLESS_NAMES = frozenset(["allocate_lock", "fspath", "get_ident", "getpid"])
 _BYSTANDERS = frozenset(["_frozen_importlib", "importlib", "logging", "warnings"])  # what they do reaches no result
 
 
-class State(NamedTuple):
+class WatchedState(NamedTuple):
     """What a trace read of Python's state."""
 
     readings: list[Reading]
@@ -59,7 +59,7 @@ class StateWatcher:
     @contextmanager
     def watching(self) -> Iterator[None]:
         profiler: Any = sys.getprofile()
-        with collector_paused():  # a collection runs finalisers and callbacks, which are no part of the trace
+        with gc_paused():  # a collection runs finalisers and callbacks, which are no part of the trace
             sys.setprofile(self._on_event)
             try:
                 yield
@@ -69,15 +69,15 @@ class StateWatcher:
                 else:
                     sys.setprofile(profiler)
 
-    def state(self, changed_argument: str) -> State:
+    def state(self, changed_argument: str) -> WatchedState:
         """A function that changes its state, as a draw from a random generator does, must run for every call."""
         snapshot, readings = self._snapshot, self._snapshot.readings()
         changed = changed_argument or next(filter(None, map(Reading.change, readings)), "")
         if self._outside:
-            return State([], snapshot.arrays, f"it calls {self._outside}")
+            return WatchedState([], snapshot.arrays, f"it calls {self._outside}")
         if snapshot.unknowable:
-            return State([], snapshot.arrays, f"it reads {snapshot.unknowable}, whose changes cannot be seen")
-        return State(readings, snapshot.arrays, changed and f"it changes {changed}")
+            return WatchedState([], snapshot.arrays, f"it reads {snapshot.unknowable}, whose changes cannot be seen")
+        return WatchedState(readings, snapshot.arrays, changed and f"it changes {changed}")
 
     def _on_event(self, frame: FrameType, event: str, function: Any) -> None:
         if event == "call":

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from specc.errors import SpeccError
-from specc.ir.constant import Array
+from specc.source.constant import Array
 
 
 def batches_of(data: Mapping[str, Array], size: int | None, taken: int) -> Iterator[Mapping[str, Array]]:

@@ -18,9 +18,9 @@ from safetensors import SafetensorError, safe_open
 from specc.bundle.read import DTYPES
 from specc.errors import OutsideError, SpeccError
 from specc.files import PathLike, whole_file
-from specc.ir.constant import Array, to_bytes
 from specc.layout.size import shape_text
 from specc.runtime.backend import Job
+from specc.source.constant import Array, to_bytes
 
 FORMAT = 1
 

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from onnx import TensorProto
 
 from specc.autodiff.terms import Term
-from specc.errors import SpeccError
+from specc.errors import SpeccError, UndecidableError
 from specc.ir.graph import Graph, Node
-from specc.layout.size import Size, UndecidableError, symbols
+from specc.layout.size import Size, symbols
 from specc.passes.rewrite import Editor, rewrite
 
 _PRIME = 2**31 - 1  # the product of two residues fits int64

@@ -11,9 +11,9 @@ import numpy as np
 import onnx
 
 from specc.errors import SpeccError, flag_text, warn
-from specc.ir.constant import Array
 from specc.ir.graph import FLOATS
 from specc.ir.names import fold_repeats, module_path
+from specc.source.constant import Array
 from specc.train.ties import Twins, is_anonymous, part_copies, transposed_twins
 from specc.train.weights import Weights
 

@@ -71,7 +71,7 @@ class Follower:
             self.pins[weight] = self.pins[values[parameter.output]] = updated if shard_parameters else self.pins[weight]
             self.pins |= {values[name]: updated for name in lineage.moments[weight.name]}
             for name in lineage.updates[weight.name]:
-                if node := values[name].owner:
+                if node := values[name].producer():
                     self.guides[name] = {value.name: updated for value in node.operands if value.rank}
         self.pins |= {values[name]: self.pins[values[lineage.twins[name]]] for name in lineage.stored_copies}
         self.pins |= {values[each.output]: self.pins[values[each.input]] for each in step.statistics}
@@ -127,8 +127,8 @@ class Follower:
         """Where data moves, all the nodes around it are fixed, so that it moves just there."""
         self.decisive.add(reader)
         if not is_slice:
-            self.decisive.update(use.node for use in value.readers)
-            self.decisive.update(filter(None, [value.owner]))
+            self.decisive.update(use.node for use in value.uses())
+            self.decisive.update(filter(None, [value.producer()]))
 
 
 def _layouts(node: Node, rule: Rule, assignment: Layout) -> _Layouts:
@@ -143,7 +143,7 @@ def _pins(graph: Graph, forward: Plan) -> Iterator[tuple[str, Layout]]:
         yield value.name, shardings.made(known[value.name]) if value.name in known else Layout.replicated(value.rank)
     for value in shardings.pins:
         if value.name in graph.values and (pinned := shardings.pinned(value)):
-            yield value.name, pinned if value.owner else shardings.made(value)
+            yield value.name, pinned if value.producer() else shardings.made(value)
 
 
 def _annotated(plan: Plan) -> dict[str, tuple[str, Strategy | None]]:

@@ -6,8 +6,8 @@ from dataclasses import replace
 import onnx
 
 from specc.ir.graph import FLOATS
-from specc.ir.source.fingerprint import fingerprint
-from specc.ir.source.model import Source
+from specc.source.fingerprint import fingerprint
+from specc.source.model import Source
 from specc.train.exporters import traced_parameters
 
 

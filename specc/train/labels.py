@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from specc.errors import SpeccError
-from specc.ir.constant import Array
 from specc.ir.graph import Graph
 from specc.layout.size import Size, evaluate, symbols
+from specc.source.constant import Array
 from specc.train.losses import LABELS, LOSS_SCOPE, is_classification, unmoved
 
 

@@ -9,11 +9,12 @@ from specc.autodiff.forward import Writer, load_for_gradients
 from specc.autodiff.terms import Term
 from specc.errors import SpeccError, UsageError, nearest
 from specc.ir.graph import FLOATS, Graph, Node, Value
-from specc.ir.source.model import Source
-from specc.ir.write import value_info, write_model
+from specc.ir.write import write_model
+from specc.ir.write_node import value_info
 from specc.layout.size import as_size, product
 from specc.passes.load import load_graph
 from specc.rules import rule_of
+from specc.source.model import Source
 
 Loss = Literal["cross_entropy", "squared_error", "output"]
 
@@ -28,7 +29,7 @@ def is_classification(node: Node) -> bool:
 
 def unmoved(value: Value) -> Value:
     """Returns the earliest value that has the same elements, before any node that only moves or casts them."""
-    while (node := value.owner) and (node.op == "Cast" or rule_of(node).moves):
+    while (node := value.producer()) and (node.op == "Cast" or rule_of(node).moves):
         if len(node.results) > 1 or product(node.input().dims) != product(value.dims):
             break
         value = node.input()
@@ -93,7 +94,7 @@ def _log_probabilities(model: onnx.ModelProto, y: Term, result: Value) -> Term:
 
     A final Softmax or Sigmoid is changed in `model`, since the logarithm of a probability that underflows is lost.
     """
-    last, axis = unmoved(result).owner, result.rank - 1
+    last, axis = unmoved(result).producer(), result.rank - 1
     is_binary = result.dims[axis] == 1  # the one column is for the label 1
     if last and last.op == "Sigmoid" and not is_binary:
         raise SpeccError(

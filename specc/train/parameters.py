@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from specc.errors import SpeccError, flag_text, nearest, some
 from specc.ir.graph import FLOATS, Graph, Value
-from specc.ir.source.model import Source
+from specc.source.model import Source
 from specc.train.exporters import exported_constants, exported_parameters, traced_parameters
 
 # From this operand on, the operator takes running statistics, bounds, ratios or class weights.
@@ -71,22 +71,22 @@ def _aliases(graph: Graph, name: str) -> list[str]:
     """A weight's name, and the paths of the modules that read it, since exporters leave many weights anonymous."""
     values = list(filter(None, [graph.values.get(name)]))
     for value in values:
-        values += [node.output() for node, _ in value.readers if node.op in ("Cast", "Identity", "Transpose")]
-    return [name, *(node.path for value in values for node, _ in value.readers if node.path)]
+        values += [node.output() for node, _ in value.uses() if node.op in ("Cast", "Identity", "Transpose")]
+    return [name, *(node.path for value in values for node, _ in value.uses() if node.path)]
 
 
 def running_statistics(graph: Graph) -> list[str]:
     """The stored means and variances that batch norms in training mode update, each its own."""
     norms = (node for node in graph.nodes if node.op == "BatchNormalization" and node.attrs.get("training_mode"))
     stored = {tensor.name for tensor in graph.source.proto.graph.initializer}
-    return [it.name for node in norms for it in node.operands[3:] if it.name in stored and len(it.readers) == 1]
+    return [it.name for node in norms for it in node.operands[3:] if it.name in stored and len(it.uses()) == 1]
 
 
 def is_setting(weight: Value) -> bool:
     """Whether it only configures an operator that reads it."""
     values = [weight]
     for value in values:
-        if any(node.op in _FIRST_SETTING and operand >= _FIRST_SETTING[node.op] for node, operand in value.readers):
+        if any(node.op in _FIRST_SETTING and operand >= _FIRST_SETTING[node.op] for node, operand in value.uses()):
             return True
-        values += [node.output() for node, _ in value.readers if node.op in ("Cast", "Identity")]
+        values += [node.output() for node, _ in value.uses() if node.op in ("Cast", "Identity")]
     return False

@@ -12,17 +12,18 @@ import numpy as np
 
 from specc.errors import SpeccError
 from specc.ir.collectives import POINT_TO_POINT
-from specc.ir.constant import Array
 from specc.ir.phases import Phase
 from specc.runtime.backends.ort import OrtModel, Settings
+from specc.runtime.rows import Rows
 from specc.runtime.schedule import Marker, Program, Schedule, ScheduleStep, Transfer
+from specc.source.constant import Array
 from specc.train.losses import LABELS
 from specc.train.reductions import BatchReductions
 
 _TRANSFERS, _ADDITIONS, _WORK = range(3)  # their order in a tick
 
 
-class Part(NamedTuple):
+class BatchPart(NamedTuple):
     feeds: dict[str, Array]
     first_row: int
     share: float  # of the batch's rows
@@ -36,29 +37,24 @@ class Division:
         model = reductions.totals_model
         self._session = model and OrtModel(model, folder, Settings(), "the totals of a batch")
 
-    def parts(self, batch: Mapping[str, Array]) -> list[Part]:
+    def parts(self, batch: Mapping[str, Array]) -> list[BatchPart]:
         lengths = {
             name: batch[name].shape[axis]
             for name, axis in self._axes.items()
             if name in batch and batch[name].ndim > axis
         }
         if not lengths:
-            return [Part(dict(batch), 0, 1.0)]  # checking its inputs will say what is missing
+            return [BatchPart(dict(batch), 0, 1.0)]  # checking its inputs will say what is missing
         rows, unit, count = next(iter(lengths.values())), self._unit, self._count
         if rows % unit or rows < unit * count:
             need = f"each part needs a multiple of {unit}" if unit > 1 else "each part needs a row"
             raise SpeccError(f"a batch of {rows} rows cannot run in {count} parts", need)
         if odd := [name for name, length in lengths.items() if length != rows and (name != LABELS or length % rows)]:
             raise SpeccError(f'"{odd[0]}" has {lengths[odd[0]]} rows, but the batch has {rows}')
-        starts = [rows // unit * index // count * unit for index in range(count)]
-        split = {
-            name: np.split(batch[name], [it * (n // rows) for it in starts[1:]], self._axes[name])
-            for name, n in lengths.items()
-        }
-        feeds = [{**batch, **{name: own[index] for name, own in split.items()}} for index in range(count)]
-        return list(itertools.starmap(Part, zip(feeds, starts, np.diff([*starts, rows]) / rows, strict=True)))
+        divided = Rows(rows, unit, count, {name: self._axes[name] for name in lengths})
+        return [BatchPart(divided.take(batch, it), it[0], len(it) / rows) for it in divided.parts if it is not None]
 
-    def totals(self, parts: Sequence[Part]) -> dict[str, Array]:
+    def totals(self, parts: Sequence[BatchPart]) -> dict[str, Array]:
         """Returns the whole batch's value of each total, under that value's name."""
         if not (session := self._session):
             return {}

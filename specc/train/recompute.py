@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 
 from specc.errors import SpeccError
-from specc.ir.graph import Graph, Node, Value
+from specc.ir.graph import Graph, Node, Value, producers
 from specc.passes.rewrite import Editor, input_names
 from specc.plan.pipeline.balance import StageLoad, balance
 from specc.plan.pipeline.stages import trunk
@@ -35,16 +35,17 @@ def recompute(
         for node, block in blocks.items()
         for value in node.results
         if block is not None and not node.is_random and not node.subgraphs and not value.is_graph_output()
-        and all(blocks.get(reader, block) == block for reader, _ in value.readers)
+        and all(blocks.get(reader, block) == block for reader, _ in value.uses())
     }  # fmt: skip
     again: dict[str, str] = {}
     originals: dict[Node, Node] = {}
     for reader in backward:
         missing = [value for value in reader.operands if value in inner and value.name not in again]
         for value in missing:
-            missing += [it for it in _operands(value) if it in inner and it.name not in again and it not in missing]
+            operands = (it for node in producers([value]) for it in node.operands)
+            missing += [it for it in operands if it in inner and it.name not in again and it not in missing]
         emit.start(reader)
-        for node in sorted({value.owner for value in missing if value.owner}, key=graph.position.__getitem__):
+        for node in sorted(set(producers(missing)), key=graph.position.__getitem__):
             results = emit.again(node, *(again.get(name, name) for name in input_names(node)), label="again")
             originals[emit.added[-1]] = node
             for made, name in zip(node.writes, results, strict=True):
@@ -66,10 +67,6 @@ def gather_again(
             twins[copies[weight.name]] = weight.name
         _redirect(emit, reader, copies)
     return list(copies.values())
-
-
-def _operands(value: Value) -> list[Value]:
-    return value.owner.operands if value.owner else []
 
 
 def _redirect(emit: Editor, reader: Node, replaced: Mapping[str, str]) -> None:

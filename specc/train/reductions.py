@@ -22,16 +22,16 @@ from specc.errors import SpeccError
 from specc.ir.batch import batch_dimensions, depends_on
 from specc.ir.graph import FLOATS, Graph, Node, Use, Value
 from specc.ir.inputs import declared_inputs
-from specc.ir.source.model import Source
 from specc.ir.write import write_model
 from specc.layout.size import Size, quotient
 from specc.passes.canonicalise.masks import look_up_flat_masks_by_row
 from specc.passes.fold import remove_dead_nodes
 from specc.passes.rewrite import Editor, rewrite
-from specc.plan.batch import by_rows, counts_rows, keeps_rows_apart, split_by_rows
 from specc.plan.plan import Plan
 from specc.rules import rule_of
+from specc.rules.rows import by_rows, counts_rows, keeps_rows_apart, split_by_rows
 from specc.rules.rule import Kind, Rule
+from specc.source.model import Source
 from specc.train.losses import LABELS, LOSS_SCOPE, is_classification
 
 
@@ -79,9 +79,8 @@ def estimate_loss(graph: Graph, found: BatchReductions, share: Term, total_input
                 f'"{value.name}" depends on the number of rows, which --dim has bound; leave it unbound'
             )
         whole = total_input(value)
-        for node, index in _data_uses(value) if total.is_length else value.readers:
+        for node, index in _data_uses(value) if total.is_length else value.uses():
             node.replace_input_with(index, whole)
-    graph.refresh()
 
     def rule(emit: Editor, node: Node) -> str | None:
         if not node.results or node.results[0].name not in found.sums:
@@ -214,7 +213,7 @@ def _rows_of_inputs(graph: Graph, batch: Size, parameters: Collection[str]) -> d
     if isinstance(batch, int):
         return {it: 0 for it in inputs if it.rank and (it.dims[0] == batch or it.name == LABELS)}
     for labels in (value for value in inputs if value.name == LABELS):
-        for node, _ in labels.readers:
+        for node, _ in labels.uses():
             if node.op == "Reshape" and node.name.startswith(f"{LOSS_SCOPE}/"):
                 labels.sizes = node.output().sizes  # a length such as `batch*sequence`, which no input can declare
     return {it: dim for it in inputs for dim, length in enumerate(it.dims) if depends_on(length, batch)}
@@ -230,18 +229,17 @@ def _cause(rule: Rule, batch: Size, node: Node) -> str:
 
 
 def _data_uses(value: Value) -> list[Use]:
-    return [use for use in value.readers if rule_of(use.node).operands[use.operand]]
+    return [use for use in value.uses() if rule_of(use.node).operands[use.operand]]
 
 
 def _totals_model(graph: Graph, totals: list[Value]) -> onnx.ModelProto:
     """Cuts the graph down to what the totals need."""
     graph.outputs.clear()
     graph.outputs.extend(totals)
-    graph.refresh()
     remove_dead_nodes(graph)
     model = write_model(graph)
     read = {name for node in model.graph.node for name in node.input} | {value.name for value in totals}
-    unread = {value.name for value in graph.inputs if not value.readers} - read
+    unread = {value.name for value in graph.inputs if not value.uses()} - read
     for info in [info for info in model.graph.input if info.name in unread]:
         model.graph.input.remove(info)
     return model

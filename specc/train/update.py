@@ -33,7 +33,7 @@ class Statistic(NamedTuple):
 
 
 @dataclass
-class State:
+class StepInputs:
     """The inputs and outputs that a step has beyond the model's."""
 
     emit: Appender
@@ -70,7 +70,12 @@ class Update:
     _is_finite: Term
 
     def __init__(
-        self, state: State, lineage: Lineage, optimizer: Optimizer, clip_norm: float | None, scale: LossScale | None
+        self,
+        state: StepInputs,
+        lineage: Lineage,
+        optimizer: Optimizer,
+        clip_norm: float | None,
+        scale: LossScale | None,
     ) -> None:
         self._state, self._emit, self._description = state, state.emit, state.description
         self._lineage, self._optimizer, self._clip_norm, self._scale = lineage, optimizer, clip_norm, scale

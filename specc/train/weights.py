@@ -10,10 +10,10 @@ import onnx
 from onnx import helper, numpy_helper
 
 from specc.errors import SpeccError, nearest
-from specc.ir.constant import Array, Constant, numpy_type
 from specc.ir.graph import FLOATS
 from specc.ir.names import fresh
-from specc.ir.source.model import Source
+from specc.source.constant import Array, Constant, numpy_type
+from specc.source.model import Source
 
 
 def is_tie(node: onnx.NodeProto) -> bool:

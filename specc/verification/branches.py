@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from specc.ir.source.walk import all_nodes, every_node
+from specc.source.walk import all_nodes, every_node
 
 # For some Ifs, by name, the value that replaces the condition.
 Conditions = Mapping[str, bool]

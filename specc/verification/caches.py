@@ -3,8 +3,8 @@
 import numpy as np
 import onnx
 
-from specc.ir.constant import Array
 from specc.runtime.backend import HostValue
+from specc.source.constant import Array
 
 
 def cache_writers(graph: onnx.GraphProto) -> dict[str, onnx.NodeProto]:

@@ -11,23 +11,21 @@ import onnx
 
 from specc.bundle.ports import take, whole_shape
 from specc.errors import SeveralError, SpeccError
-from specc.ir.source.model import Source
-from specc.ir.source.walk import read_names
 from specc.runtime.backend import Backend, HostValue
 from specc.runtime.backends.ort import Settings
 from specc.runtime.feeds import lengths_of
 from specc.runtime.loaded import Holders, LoadedProgram
-from specc.runtime.rows import Rows
+from specc.runtime.rows import rows_of
 from specc.runtime.schedule import Program
 from specc.runtime.segments import open_bundle
+from specc.source.model import Source
+from specc.source.walk import read_names
 from specc.verification.caches import blanked
 from specc.verification.edits import Edit
-from specc.verification.equal import NEAR_ZERO, Gap, epsilon_of, gap, is_float, scale_of
+from specc.verification.equal import NEAR_ZERO, ROUNDINGS, Gap, epsilon_of, gap, is_float, is_rounding, scale_of
 from specc.verification.evidence import unsteadiness
 from specc.verification.inner import Divergence, InnerTensors
 from specc.verification.reference import Reference, Run
-
-ROUNDINGS = 10  # how many times the effect of one rounding a correct split may be off by
 
 
 class DifferenceError(SeveralError):
@@ -71,7 +69,7 @@ def compare(program: Program, backend: Backend[Any], trial: Trial | None, microb
         is_widened = job.broadcast(trial and trial.run.is_widened, 0) and all(rank.model for rank in manifest.ranks)
     with job.raise_on_all():
         rows, fed = (
-            Rows(manifest, lengths_of(manifest, feeds), microbatches),
+            rows_of(manifest, lengths_of(manifest, feeds), microbatches),
             feeds.keys() - {t.name for t in manifest.inputs},
         )
         program = open_bundle(program.folder, fed=fed, in_float32=is_widened) if fed or is_widened else program
@@ -84,9 +82,8 @@ def compare(program: Program, backend: Backend[Any], trial: Trial | None, microb
         loaded.load()
         with job.abort_on_error():
             for part in rows.parts:
-                values = loaded.scatter(rows.take(feeds, part))
-                loaded.executor.run(values)
-                for name, holders in loaded.givers.items():
+                values = loaded.run(rows.take(feeds, part))
+                for name, holders in loaded.producers.items():
                     pieces = {rank: loaded.piece(name, rank, values) for rank in holders}
                     found = _gaps(name, holders, pieces, trial, partial(rows.take, part=part)) if trial else {}
                     gaps[name] = {r: max(it, gaps.get(name, {}).get(r, it)) for r, it in found.items()}
@@ -160,7 +157,7 @@ class _Verdict:
         if self._moved <= self.trial.tolerance:
             return excused
         cause = f"the source's own moves by {self._moved:.2g} when the inputs change in their last bit"
-        return {name: cause for name in wrong if self.errors[name] <= ROUNDINGS * self._moved < math.inf} | excused
+        return {name: cause for name in wrong if is_rounding(self.errors[name], self._moved)} | excused
 
     @cached_property
     def _moved(self) -> float:
@@ -209,7 +206,7 @@ class _Verdict:
         """A note for where the inputs, and not the bundle, may be to blame."""
         if not 0 < (error := max(self.errors.values(), default=math.inf)) < math.inf:
             return []
-        if not error / ROUNDINGS <= (moved := self._moved) < math.inf:
+        if not is_rounding(error, moved := self._moved):
             return []
         return [
             f"this may be rounding: the source's outputs move by {moved:.2g} when its inputs change in their last bit",

@@ -10,9 +10,9 @@ from dataclasses import dataclass, field, replace
 
 import onnx
 
-from specc.ir.source.model import Source
-from specc.ir.source.walk import all_nodes, every_node
 from specc.runtime.schedule import Program, Schedule, ScheduleStep, Segment
+from specc.source.model import Source
+from specc.source.walk import all_nodes, every_node
 from specc.verification.branches import Conditions, force_branches
 
 

@@ -7,13 +7,14 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 
-from specc.ir.constant import Array, limits_of
 from specc.ir.graph import HALVES
-from specc.ir.source.walk import all_nodes, every_node, node_tensors
 from specc.layout.size import shape_text
 from specc.runtime.backend import HostValue
+from specc.source.constant import Array, limits_of
+from specc.source.walk import all_nodes, every_node, node_tensors
 
 HALF_TOLERANCE = 1e-2  # where anything is computed in 16 bits
+ROUNDINGS = 10  # how many times the effect of one rounding a correct split may be off by
 NEAR_ZERO = 1e-3  # beside 1, or beside the tensors that an output comes from
 
 _MASK = 1e30  # beyond it a number stands for infinity, as in an attention mask
@@ -98,6 +99,11 @@ def gap(got: HostValue, want: HostValue, tolerance: float, scale: float | None =
     if not unequal.size:
         return Gap(0)
     return Gap(math.inf, f"{unequal.size} of {want.size} elements differ; {_example(got, want, int(unequal[0]))}")
+
+
+def is_rounding(error: float, moved: float) -> bool:
+    """Tells whether rounding can explain an error, given how far one rounding has `moved` the source's own result."""
+    return error <= ROUNDINGS * moved < math.inf
 
 
 def distance(first: Array, second: Array) -> float:

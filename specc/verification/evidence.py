@@ -6,15 +6,15 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 import numpy as np
 
 from specc.errors import SpeccError
-from specc.ir.graph import Graph, Value
+from specc.ir.graph import Graph, Value, made_by
 from specc.ir.inputs import declared_inputs
-from specc.ir.source.model import Source
 from specc.layout.size import Size, symbol
 from specc.passes.load import load_graph
 from specc.runtime.backend import HostValue
 from specc.runtime.backends.ort import Settings
 from specc.runtime.feeds import lengths_of
 from specc.schemas.bundle_pb2 import Bundle
+from specc.source.model import Source
 from specc.verification.branches import Branch, forcible
 from specc.verification.edits import Edit
 from specc.verification.equal import NEAR_ZERO, gap, is_constant, is_float, nudged
@@ -101,7 +101,7 @@ def _is_array(value: HostValue) -> bool:
 def _can_be_taken(branch: Branch, graph: Graph) -> bool:
     """An If whose condition is known while compiling is no longer in the graph."""
     value = graph.values.get(branch.result)
-    return value is None or (value.owner in graph.position and value.owner.op == "If")
+    return value is None or made_by(value, "If") in graph.position
 
 
 def _long(lengths: Mapping[str, int]) -> set[Hashable]:

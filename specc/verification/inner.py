@@ -16,9 +16,6 @@ from onnx import helper
 from specc.bundle.layouts import restore_layout
 from specc.bundle.read import read_graph, read_record
 from specc.errors import SpeccError
-from specc.ir.constant import Constant, numpy_type, onnx_type
-from specc.ir.source.model import Source
-from specc.ir.source.walk import read_names
 from specc.layout.cut import fit, held_indices
 from specc.layout.layout import Layout, slice_of
 from specc.layout.mesh import Mesh, group
@@ -26,11 +23,14 @@ from specc.runtime.backend import Backend, HostValue
 from specc.runtime.backends.arithmetic import reduced
 from specc.runtime.backends.local import LocalCommunicator, LocalJob
 from specc.runtime.backends.ort import OrtModel, OrtRunner, Settings, to_host
-from specc.runtime.feeds import form_of, lengths_of
+from specc.runtime.feeds import lengths_of, type_of
 from specc.runtime.loaded import LoadedProgram
 from specc.runtime.schedule import Program
 from specc.runtime.segments import open_bundle
 from specc.schemas.plan_pb2 import Holding
+from specc.source.constant import Constant, numpy_type, onnx_type
+from specc.source.model import Source
+from specc.source.walk import read_names
 from specc.verification.caches import blanked
 from specc.verification.edits import Edit
 from specc.verification.equal import (
@@ -164,7 +164,7 @@ class InnerTensors:
             if rank != members[0] or not all(holding.local_name in ranks.get(member, {}) for member in members):
                 continue
             pieces = [read(_read(ranks[member][holding.local_name])) for member in members]
-            if not layout.partial or len(set(map(form_of, pieces))) > 1:
+            if not layout.partial or len(set(map(type_of, pieces))) > 1:
                 yield rank, pieces if layout.partial else self._as_declared(holding.value, pieces[0]), ""
             else:
                 total = reduced(layout.reduction, pieces).astype(whole.dtype)
@@ -218,7 +218,7 @@ class InnerTensors:
             others = [self._as_declared(name, run(own)[0]) for own in moved]
         except (SpeccError, KeyError, ValueError):  # the node cannot be run alone
             return found
-        if not isinstance(whole, np.ndarray) or any(form_of(other) != form_of(whole) for other in others):
+        if not isinstance(whole, np.ndarray) or any(type_of(other) != type_of(whole) for other in others):
             return own
         if not is_float(whole):  # a comparison or a rounding that the last bit decides may fall either way
             return own if all(np.array_equal(other, whole) for other in others) else None

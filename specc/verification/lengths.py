@@ -4,10 +4,10 @@ import itertools
 import math
 from collections.abc import Collection, Iterator, Mapping, Set
 
+from specc.cost.lengths import solve
 from specc.errors import Faults, SpeccError, nearest
 from specc.ir.batch import ties as ties_of
 from specc.ir.graph import Graph
-from specc.ir.lengths import solve
 from specc.layout.size import Size, evaluate, terms
 from specc.schemas.bundle_pb2 import Bundle
 

@@ -12,14 +12,14 @@ import onnx
 
 from specc.bundle.read import stored_tensors
 from specc.errors import SpeccError
-from specc.ir.constant import Array, Constant
 from specc.ir.inputs import declared_inputs, default_inputs, fixed_arrays
-from specc.ir.source.fingerprint import fingerprint
-from specc.ir.source.model import Source
-from specc.ir.source.seeds import is_random
 from specc.runtime.backend import HostValue
 from specc.runtime.backends.ort import OrtModel, Settings
 from specc.schemas.bundle_pb2 import Bundle
+from specc.source.constant import Array, Constant
+from specc.source.fingerprint import fingerprint
+from specc.source.model import Source
+from specc.source.seeds import is_random
 from specc.verification.branches import Branch, has_branches, mark_branches
 from specc.verification.caches import blanked, cache_writers, written_slots
 

@@ -11,11 +11,11 @@ import onnx
 
 from specc.bundle.read import DTYPES
 from specc.errors import SpeccError
-from specc.ir.constant import Array, numpy_type
 from specc.ir.graph import Graph
 from specc.ir.roles import Role, choices_of, role_of
 from specc.runtime.backend import HostValue
 from specc.schemas.bundle_pb2 import Bundle, Tensor
+from specc.source.constant import Array, numpy_type
 from specc.verification.equal import is_float
 from specc.verification.lengths import candidate_lengths
 

@@ -13,8 +13,8 @@ import xxhash
 from onnx import numpy_helper
 
 import specc
-from specc.api.probe.cases import CASES
 from specc.ascend.decoder.cache import padded_features
+from specc.ascend.probe.cases import CASES
 from specc.cli import main
 from specc.schemas.bundle_pb2 import Port
 from tests.ascend.helpers import SOC, assert_released, build_quickly, calls, compiled, model, ops

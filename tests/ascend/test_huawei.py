@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import specc
-from specc.api.probe.cases import CASES
+from specc.ascend.probe.cases import CASES
 from tests.ascend.helpers import build_quickly, compiled, model, normal, ops
 from tests.ascend.stand_ins.aipp import preprocessed
 from tests.decoders import PROMPTS, assert_greedy, grouped, in_float16, plain

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from specc.api.probe.cases import CASES
+from specc.ascend.probe.cases import CASES
 from specc.cli import main
 from specc.cost.profiles import hardware_named
 

@@ -8,8 +8,8 @@ import pytest
 
 import specc
 from specc.ascend.legalise.magnitudes import Magnitudes
-from specc.ir.source.model import Source
 from specc.passes.load import load_graph
+from specc.source.model import Source
 from specc.verification.equal import gap
 from tests.ascend.helpers import compiled, model, nodes, normal, ops
 from tests.ascend.test_float16 import P3, kept

@@ -5,7 +5,8 @@ import onnxruntime
 
 from specc.autodiff.forward import Appender, load_for_gradients
 from specc.autodiff.reverse import backward
-from specc.ir.source.model import open_model
+from specc.ir.write import write_model
+from specc.source.model import open_model
 
 
 def parse(text, opset=21):
@@ -33,7 +34,7 @@ def differentiate(model, wrt, output=None):
         emit.scope = f"grad/{value.name}"
         gradient = found[value.name].name if value.name in found else emit.filled(0, value.dtype, value.dims)
         emit.add_output(f"{value.name}.grad", gradient, value)
-    result = emit.model()
+    result = write_model(emit.graph)
     stored = [tensor for tensor in model.graph.initializer if tensor.name in wrt]
     result.graph.initializer.extend(stored)
     del result.graph.input[len(graph.inputs) - len(stored) :]

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import pytest
 
-from specc.autodiff.site import RULES
+from specc.autodiff.rule import RULES
 from specc.passes.load import load_graph
 from tests.autodiff.helpers import differentiate, parse, runner
 

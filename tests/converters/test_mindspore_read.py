@@ -3,7 +3,7 @@ import json
 import pytest
 
 from specc.converters import mindspore_file
-from specc.converters.losses import Losses
+from specc.converters.lost_details import LostDetails
 from specc.errors import SpeccError, SpeccWarning
 from specc.schemas import mindspore_pb2 as ms
 from specc.spec.text.document import parse
@@ -46,8 +46,8 @@ def test_mindspores_own_files(form):
 @pytest.mark.parametrize("name", ["mlp", "reference"])
 def test_both_forms_are_written_back_to_the_byte(name):
     binary, text = ((SAMPLES / f"{name}_strategy.{form}").read_bytes() for form in ("ckpt", "json"))
-    assert mindspore_file.to_binary(mindspore_file.from_binary(binary, name, Losses())) == binary
-    assert mindspore_file.to_json(mindspore_file.from_json(parse(text, name), Losses())) == text.strip()
+    assert mindspore_file.to_binary(mindspore_file.from_binary(binary, name, LostDetails())) == binary
+    assert mindspore_file.to_json(mindspore_file.from_json(parse(text, name), LostDetails())) == text.strip()
 
 
 @pytest.mark.parametrize(

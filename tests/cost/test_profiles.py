@@ -4,10 +4,10 @@ import json
 import pytest
 
 import specc
-from specc.api.calibrate import _compute_figures, _groups, link_of
 from specc.cli import main
 from specc.cost.hardware import Work
 from specc.cost.profiles import BUILT_IN, DEFAULT, hardware_named, profile_data, profile_text
+from specc.measure.calibrate import _compute_figures, _groups, link_of
 from tests.strategy.helpers import SLOW, mlp
 
 

@@ -1,44 +1,89 @@
 from collections import Counter
 
+import numpy as np
 import pytest
 
 import specc
-from specc.api.generator import open_decoder
-from specc.generate.ranks import rewritten
-from tests.decoders import PROMPTS, assert_greedy, plain
+from specc.bundle.step import read_decoder, step_manifest
+from specc.decoder.step import make_step
+from specc.errors import UnsupportedError
+from specc.runtime.segments import open_bundle
+from tests.decoders import PROMPTS, assert_greedy, edited, plain
+
+LONG = [n * n % 61 for n in range(90)]
 
 
-def fused(tmp_path, source, fuses=True):
-    interface, _ = open_decoder(specc.compile(source, tmp_path / "bundle", tp=2).path)
-    return rewritten(interface, 0, fuses, 512)
+def as_step(tmp_path, source):
+    bundle = open_bundle(specc.compile(source, tmp_path / "bundle", tp=2).path)
+    graph = read_decoder(bundle.folder, bundle.manifest, 0)
+    make_step(graph, bundle.manifest.decoder, step_manifest(bundle.manifest, 512), fuses=True)
+    return graph
 
 
-def operators(rank):
-    return Counter(node.op_type for node in rank.graph.node)
+def operators(graph):
+    return Counter(node.op for node in graph)
 
 
-def test_a_plain_export_runs_fused(tmp_path):
-    found = operators(fused(tmp_path, plain()))
+def assert_generates(tmp_path, source, prompts):
+    with specc.Generator(tmp_path / "bundle") as generator:
+        assert_greedy(source, prompts, generator.generate(prompts, max_new_tokens=8).tokens)
+
+
+def test_a_plain_export_becomes_the_step(tmp_path):
+    found = operators(graph := as_step(tmp_path, plain()))
     assert [found[op] for op in ("GroupQueryAttention", "RotaryEmbedding", "SimplifiedLayerNormalization")] == [2, 4, 4]
     assert found["Softmax"] == found["Sqrt"] == 0
+    assert {value.name for value in graph.inputs if "past" not in value.name} == {"input_ids", "specc.span"}
 
 
 def test_a_window_and_a_cap_are_found(tmp_path):
-    nodes = fused(tmp_path, plain(window=100, softcap=2.0)).graph.node
-    attributes = {it.name: it for node in nodes if node.op_type == "GroupQueryAttention" for it in node.attribute}
-    assert attributes["local_window_size"].i == 100
-    assert (attributes["softcap"].f, attributes["scale"].f) == pytest.approx((2.0, 0.25))
+    graph = as_step(tmp_path, plain(window=100, softcap=2.0))
+    attributes = next(node.attrs for node in graph if node.op == "GroupQueryAttention")
+    assert attributes["local_window_size"] == 100
+    assert (attributes["softcap"], attributes["scale"]) == pytest.approx((2.0, 0.25))
 
 
-def test_what_only_looks_like_a_rotation_stays(tmp_path):
-    source = plain(turn="top$#, low$#")
-    assert operators(fused(tmp_path, source))["RotaryEmbedding"] == 0
-    with specc.Generator(tmp_path / "bundle") as generator:
-        assert_greedy(source, PROMPTS, generator.generate(PROMPTS, max_new_tokens=5).tokens)
+@pytest.mark.parametrize(
+    "source",
+    [plain(turn="top$#, low$#"), edited(plain(), "angles = Mul(tall, uneven)", uneven=np.float32([1] * 15 + [0.999]))],
+    ids=["no negation", "unequal halves"],
+)
+def test_what_only_looks_like_a_rotation_stays(tmp_path, source):
+    assert operators(as_step(tmp_path, source))["RotaryEmbedding"] == 0
+    assert_generates(tmp_path, source, PROMPTS)
 
 
-def test_without_fusion_only_the_last_position_changes(tmp_path):
-    rank = fused(tmp_path, plain(), fuses=False)
-    assert operators(rank)["Softmax"] == 2
-    logits = next(each for each in rank.graph.output if each.name == "logits")
-    assert logits.type.tensor_type.shape.dim[1].dim_param != "seq"
+def test_what_only_looks_like_a_norm_stays(tmp_path):
+    source = edited(plain(layers=1), "n0_e = Identity(n0_m)  root = Sqrt(n0_e)  n0_s = Add(root, epsilon)")
+    assert operators(as_step(tmp_path, source))["SimplifiedLayerNormalization"] == 1
+
+
+UNFUSABLE = {
+    "clipped scores": ("high = Greater(scaled0, most)  s0 = Where(high, most, scaled0)", {"most": np.float32(7)}),
+    "a finite bias far back": (
+        "far = Greater(ago, reach)  lowered = Where(far, less, nothing)  s0 = Add(scaled0, lowered)",
+        {"reach": 40, "less": np.float32(-2)},
+    ),
+    "chunks": ("own = Div(column, size)  theirs = Div(slots, size)  near = Equal(own, theirs)", {"size": 73}),
+    "a hole in the middle of the text": (
+        "at = Equal(column, place)  first_key = Equal(slots, origin)  hole = And(at, first_key)  near = Not(hole)",
+        {"place": 80},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", UNFUSABLE)
+def test_attention_that_a_trial_could_not_tell_from_plain_stays(tmp_path, name):
+    text, constants = UNFUSABLE[name]
+    with pytest.raises(UnsupportedError):
+        as_step(tmp_path, source := edited(plain(), text, **constants))
+    assert_generates(tmp_path, source, [LONG[:76], PROMPTS[0]])
+
+
+def test_the_head_sees_one_position_however_it_is_spelt(tmp_path):
+    text = """flat = Reshape(h2, rows_of)  scores = Gemm(flat, head, offsets)
+        shape = Concat<axis=0>(batch, seq, minus)  logits = Reshape(scores, shape)"""
+    source = edited(plain(), text, rows_of=[-1, 64], offsets=np.zeros(61, np.float32))
+    (product,) = (node for node in as_step(tmp_path, source) if node.op == "Gemm")
+    assert str(product.input().dims[0]) == "batch"
+    assert_generates(tmp_path, source, PROMPTS)

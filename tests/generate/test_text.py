@@ -13,7 +13,7 @@ import pytest
 
 import specc
 from specc.cli import main
-from specc.collector import collector_paused
+from specc.gc_pause import gc_paused
 from tests.decoders import LONGEST, grouped, plain, save_with_tokenizer
 from tests.sharding import model, values
 
@@ -159,7 +159,7 @@ def test_close_releases_the_weights_without_a_collection(tmp_path, kind):
     layer = model("g (float[n,4] x) => (float[n,2] y) { y = MatMul(x, w) }", w=values((4, 2)))
     bundle, x = specc.compile(grouped() if kind == "Generator" else layer, tmp_path / "bundle", dp=2), values((2, 4))
     gc.collect()
-    with collector_paused():
+    with gc_paused():
         before = sessions()
         with (
             specc.Trainer(layer, "squared_error", specc.SGD(), dp=2)

@@ -9,7 +9,7 @@ import pytest
 import specc
 from specc.generate.detokenizer import Detokenizer
 from specc.generate.text import Text
-from specc.ir.source.text_files import files_in
+from specc.source.text_files import files_in
 from tests.generate.lookup import save_lookup
 from tests.generate.pieces import ASK, CASES, ID, UNIGRAM, WORDS, ids, save_files, spelt
 

@@ -11,7 +11,7 @@ import pytest
 import specc
 from specc.generate.detokenizer import Detokenizer
 from specc.generate.text import Text
-from specc.ir.source.text_files import files_in, with_tokenizer
+from specc.source.text_files import files_in, with_tokenizer
 from tests.generate.lookup import save_lookup
 from tests.generate.pieces import CASES, UNIGRAM, ids, save_files, spelt
 from tests.published.files import from_genai

@@ -5,10 +5,10 @@ from google.protobuf import json_format, text_format
 
 import specc
 from specc.ir.names import module_path
-from specc.ir.source.fingerprint import fingerprint
-from specc.ir.source.model import open_model
 from specc.layout.size import shape_text
 from specc.passes.load import load_graph
+from specc.source.fingerprint import fingerprint
+from specc.source.model import open_model
 from tests.sharding import feeds_for, model, shard, split
 
 LINEAR = "g (float[4,8] x) => (float[4,64] y) { y = MatMul(x, w) }"
@@ -196,7 +196,7 @@ def test_external_data_must_be_whole_and_inside_the_folder(tmp_path):
 
 
 def test_weights_stream_in_blocks(tmp_path, monkeypatch):
-    monkeypatch.setattr("specc.ir.constant._BLOCK_BYTES", 3 * 64 * 4)
+    monkeypatch.setattr("specc.source.constant._BLOCK_BYTES", 3 * 64 * 4)
     path = save_external(tmp_path)
     layout = [{"factors": [[2, None], [4, "a"]]}, "b"]
     spec = {"mesh": {"a": 3, "b": 2}, "tensors": {"w": layout}}

@@ -1,16 +1,7 @@
 import pytest
 
-from specc.layout.size import (
-    UndecidableError,
-    at_least,
-    can_divide,
-    evaluate,
-    floor_divide,
-    maximum,
-    minimum,
-    quotient,
-    symbol,
-)
+from specc.errors import UndecidableError
+from specc.layout.size import at_least, can_divide, evaluate, floor_divide, maximum, minimum, quotient, symbol
 
 batch, seq, past = symbol("batch"), symbol("seq"), symbol("past")
 

@@ -6,8 +6,8 @@ import onnx
 import pytest
 
 import specc
-from specc.ir.constant import Constant
 from specc.ir.derived import ConstantPart
+from specc.source.constant import Constant
 from tests.sharding import feeds_for, model, shard, values
 
 PRODUCTS = {
@@ -108,7 +108,7 @@ def test_an_emitted_spec_gives_the_same_plan(tmp_path, options):
 
 @pytest.mark.parametrize(("axis", "part"), [(0, range(3, 11)), (0, range(1, 12, 3)), (1, range(1, 5, 2))])
 def test_a_part_of_an_external_weight_is_read_in_blocks(tmp_path, monkeypatch, axis, part):
-    monkeypatch.setattr("specc.ir.constant._BLOCK_BYTES", 40)
+    monkeypatch.setattr("specc.source.constant._BLOCK_BYTES", 40)
     whole = values((12, 5))
     whole.tofile(tmp_path / "data")
     stored = onnx.TensorProto(data_type=1, dims=whole.shape, data_location=onnx.TensorProto.EXTERNAL)

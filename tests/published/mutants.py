@@ -8,7 +8,7 @@ import onnx
 import xxhash
 from onnx import helper, numpy_helper
 
-from specc.ir.source.walk import all_nodes
+from specc.source.walk import all_nodes
 
 _OTHER_OPERATOR = {
     "Add": "Sub",

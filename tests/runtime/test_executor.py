@@ -4,6 +4,7 @@ import pytest
 
 import specc
 from specc.api.backends import open_backend, open_programs
+from specc.passes.load import load_graph
 from specc.runtime.engine import Engine
 from specc.runtime.schedule import Segment
 from specc.runtime.segments import cut
@@ -27,7 +28,7 @@ def test_every_collective(tmp_path, dtype, columns):
 def test_segments_hold_only_what_they_need(tmp_path):
     graph = f"""g (float[2] x) => (float[2] y) <float[2] a = {{1, 2}}, float[2] b = {{3, 4}}, float[2] s> {{
         t = Mul(x, a)  u = Neg(t)  s = {SUM}(u)  v = Add(s, b)  y = Add(v, x) }}"""
-    schedule = cut(model(graph), tmp_path, 0, 2)
+    schedule = cut(load_graph(model(graph), passes=[]), tmp_path, 0, 2)
     assert [(step.inputs, step.outputs) for step in schedule.steps] == [
         (("x",), ("u",)),
         (("u",), ("s",)),

@@ -4,7 +4,7 @@ import onnx
 import pytest
 
 from specc.errors import SpeccError
-from specc.ir.source.model import Source
+from specc.source.model import Source
 from specc.spec.embedded import read_embedded, write_embedded
 from specc.spec.text.write import to_shorthand
 from tests.spec.helpers import model_from, placeless, spec_from

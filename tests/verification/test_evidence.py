@@ -9,7 +9,7 @@ import pytest
 
 import specc
 from specc.cli import main
-from specc.ir.source.walk import all_nodes
+from specc.source.walk import all_nodes
 from specc.verification.compare import DifferenceError
 from tests.published.mutants import collectives
 from tests.runtime.bundles import edit_manifest

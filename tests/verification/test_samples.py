@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 
 import specc
-from specc.ir.source.model import Source
 from specc.passes.load import load_graph
 from specc.runtime.backends.ort import Settings
 from specc.runtime.segments import open_bundle
+from specc.source.model import Source
 from specc.verification.evidence import Coverage, compiled_graph, first_run, telling_runs, unsteadiness
 from specc.verification.reference import Reference
 from specc.verification.samples import Sampler

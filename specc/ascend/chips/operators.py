@@ -6,9 +6,9 @@ from importlib import resources
 from typing import Any, NamedTuple
 
 from specc.ascend.device.libraries import ACL_TYPES
-from specc.ir.huawei import HUAWEI
+from specc.errors import UnsupportedError
+from specc.ir.infer.huawei import HUAWEI
 from specc.ir.schema import schema_of
-from specc.passes.rewrite import UnsupportedError
 
 OPSETS = range(11, 19)
 

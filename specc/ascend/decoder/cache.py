@@ -36,7 +36,7 @@ def take_stored(graph: Graph, past: Value, features: int, padded: int) -> None:
     stored = graph.define(Value(name, past.dtype, (batch, slots, heads, padded)))
     graph.inputs[graph.inputs.index(past)] = stored
     emit = Editor(graph)
-    for reader, index in list(past.readers):
+    for reader, index in list(past.uses()):
         emit.start(reader)
         by_head = emit.transpose(_cropped(emit, name, features, padded), SWAPPED)
         reader.replace_input_with(index, emit.value(by_head))

@@ -1,21 +1,18 @@
 """The inputs and outputs of a decoder that is told each row's span, and the lengths that it is built for."""
 
+import copy
 from collections.abc import Mapping
-from typing import Any
 
 from specc.ascend.decoder.cache import SLOT_AXIS, SWAPPED, padded_features
-from specc.bundle.ports import part_of, tensor_named, unit_of
-from specc.errors import SpeccError, UsageError
-from specc.ir.limits import LONGEST_TEXT
+from specc.bundle.decoder_feeds import cache_shape
+from specc.bundle.ports import tensor_named, unit_of
+from specc.errors import SpeccError, UnsupportedError, UsageError
 from specc.ir.names import fresh
 from specc.runtime.feeds import named_lengths
-from specc.schemas.bundle_pb2 import Bundle, Decoder, Port, Rank, Tensor
+from specc.schemas.bundle_pb2 import Bundle, Decoder, Port, Tensor
+from specc.source.limits import LONGEST_TEXT
 
 CHUNK = 64  # tokens of a prompt in one call
-
-
-class SpanError(Exception):
-    """Why a decoder cannot be told a span: the rest of a sentence that starts with "since"."""
 
 
 def check_lengths(manifest: Bundle, dims: Mapping[str, int], longest: int) -> None:
@@ -55,74 +52,36 @@ def window_bindings(manifest: Bundle, dims: Mapping[str, int], longest: int) -> 
     for width in widths(longest):
         shapes = {decoder.tokens: [batch, width], decoder.positions: [batch, width], decoder.mask: [batch, longest]}
         for cache in decoder.caches:
-            shapes[cache.past] = [it.size or batch for it in _cache_shape(manifest, cache, longest - width)]
+            shapes[cache.past] = list(cache_shape(manifest, cache, batch, longest - width))
         bindings.append(named_lengths(manifest, {}, shapes))
     return bindings
 
 
-def span_manifest(manifest: Bundle, longest: int) -> Bundle:
-    """See `Decoder.span`. Only the batch and the number of new tokens stay symbolic."""
-    changed, old = Bundle(), manifest.decoder
-    changed.CopyFrom(manifest)
-    taken = dict.fromkeys((tensor.name for tensor in (*manifest.inputs, *manifest.outputs)), 0)
-    names: dict[str, Any] = {field: fresh(taken, f"specc.{field}") for field in ("span", "best_scores", "best_places")}
-    caches = [Decoder.Cache(past=it.past, present=it.present, axis=SLOT_AXIS, is_shared=True) for it in old.caches]
-    changed.decoder.CopyFrom(Decoder(tokens=old.tokens, logits=old.logits, caches=caches, longest=longest, **names))
-    tokens, span = tensor_named(manifest.inputs, old.tokens), changed.decoder.span
-    inputs = [tokens, Tensor(name=span, dtype="int32", shape=[tokens.shape[0], Tensor.Length(size=2)])]
-    inputs += (_stored_cache(manifest, cache, longest) for cache in old.caches)
-    for field in ("inputs", "requires"):
-        changed.ClearField(field)
-    changed.inputs.extend(inputs)
-    changed.requires.extend(need for need in manifest.requires if need.dim == tokens.shape[0].symbol)
-    cached = {name for cache in old.caches for name in (cache.past, cache.present)}
-    for rank, before in zip(changed.ranks, manifest.ranks, strict=True):
-        rank.ClearField("inputs")
-        rank.inputs.extend(port for port in before.inputs if port.name not in (old.mask, old.positions))
-        rank.inputs.append(_span_port(span, before, old))
+def package_manifest(step: Bundle) -> Bundle:
+    """Returns the step's manifest with a package's caches and candidates. The batch and the width stay symbolic."""
+    manifest, decoder = copy.deepcopy(step), step.decoder
+    taken = dict.fromkeys((tensor.name for tensor in (*step.inputs, *step.outputs)), 0)
+    manifest.decoder.best_scores = fresh(taken, "specc.best_scores")
+    manifest.decoder.best_places = fresh(taken, "specc.best_places")
+    for cache, stored in zip(decoder.caches, manifest.decoder.caches, strict=True):
+        tensor_named(manifest.inputs, cache.past).CopyFrom(_stored_cache(step, cache))
+        stored.axis = SLOT_AXIS
+    del manifest.requires[:]
+    manifest.requires.extend(
+        it for it in step.requires if it.dim == tensor_named(step.inputs, decoder.span).shape[0].symbol
+    )
+    cached = {name for cache in decoder.caches for name in (cache.past, cache.present)}
+    for rank in manifest.ranks:
         for port in (port for port in (*rank.inputs, *rank.outputs) if port.name in cached and port.dims):
             port.CopyFrom(Port(name=port.name, dims=[port.dims[axis] for axis in SWAPPED]))
-    return changed
+    return manifest
 
 
-def _stored_cache(manifest: Bundle, cache: Decoder.Cache, slots: int) -> Tensor:
-    shape, dtype = _cache_shape(manifest, cache, slots), tensor_named(manifest.inputs, cache.past).dtype
-    if len(shape) != len(SWAPPED) or cache.axis != SWAPPED[SLOT_AXIS] or not (shape[1].size and shape[3].size):
-        raise SpanError(f'its cache "{cache.past}" is not [batch, heads, tokens, features]')
-    ports = [port for rank in manifest.ranks for port in rank.inputs if port.name == cache.past]
-    shape[3] = Tensor.Length(size=padded_features(dtype, shape[1].size, shape[3].size, ports))
-    return Tensor(name=cache.past, dtype=dtype, shape=[shape[axis] for axis in SWAPPED])
-
-
-def head_sizes(manifest: Bundle, spanned: Bundle) -> dict[str, tuple[int, int]]:
-    """Gives the features of each cache's heads in the bundle, and with the padding that `span_manifest` added."""
-    return {
-        it.past: (_cache_shape(manifest, it, 0)[3].size, tensor_named(spanned.inputs, it.past).shape[3].size)
-        for it in manifest.decoder.caches
-    }
-
-
-def _span_port(name: str, rank: Rank, decoder: Decoder) -> Port:
-    spanned = {
-        decoder.positions,
-        decoder.logits,
-        *(it for cache in decoder.caches for it in (cache.past, cache.present)),
-    }
-    ports = [port for port in (*rank.inputs, *rank.outputs) if port.name in spanned]
-    if len({next(iter(part_of(port)), ()) for port in ports}) > 1:
-        raise SpanError("its caches, positions and logits split the batch in different ways")
-    is_split = ports and any(part_of(ports[0])[:1])
-    return Port(name=name, dims=[ports[0].dims[0], Port.Dimension()] if is_split else [])
-
-
-def _cache_shape(manifest: Bundle, cache: Decoder.Cache, slots: int) -> list[Tensor.Length]:
-    """A length that the input leaves open, such as the size of a head, is the output's."""
-    batch = tensor_named(manifest.inputs, manifest.decoder.tokens).shape[0]
-    pairs = zip(
-        tensor_named(manifest.inputs, cache.past).shape,
-        tensor_named(manifest.outputs, cache.present).shape,
-        strict=True,
-    )
-    shape = [taken if taken.size else given if given.size else batch for taken, given in pairs]
-    shape[cache.axis] = Tensor.Length(size=slots)
-    return shape
+def _stored_cache(step: Bundle, cache: Decoder.Cache) -> Tensor:
+    shape, dtype = cache_shape(step, cache, 0, 0), tensor_named(step.inputs, cache.past).dtype
+    if len(shape) != len(SWAPPED) or cache.axis != SWAPPED[SLOT_AXIS] or not (shape[1] and shape[3]):
+        raise UnsupportedError(f'its cache "{cache.past}" is not [batch, heads, tokens, features]')
+    ports = [port for rank in step.ranks for port in rank.inputs if port.name == cache.past]
+    sizes = step.decoder.longest, shape[1], padded_features(dtype, shape[1], shape[3], ports)
+    batch = tensor_named(step.inputs, step.decoder.tokens).shape[0]
+    return Tensor(name=cache.past, dtype=dtype, shape=[batch, *(Tensor.Length(size=size) for size in sizes)])

@@ -6,20 +6,23 @@ from collections.abc import Mapping, Sequence
 import onnx
 
 from specc.ascend.chips.target import Target
-from specc.ascend.decoder.interface import (
-    SpanError,
-    check_lengths,
-    head_sizes,
-    span_bindings,
-    span_manifest,
-    window_bindings,
-)
-from specc.ascend.decoder.spans import with_span
-from specc.ascend.decoder.step import make_step
+from specc.ascend.decoder.cache import take_stored
+from specc.ascend.decoder.interface import check_lengths, package_manifest, span_bindings, window_bindings
+from specc.ascend.decoder.step import static_step_passes
 from specc.ascend.legalise.ranks import Ranks
-from specc.bundle.ports import part_of, piece_shape, tensor_named
-from specc.errors import SpeccError, warn
+from specc.bundle.decoder_feeds import cache_shape
+from specc.bundle.ports import tensor_named
+from specc.bundle.step import read_decoder, step_manifest
+from specc.decoder.inputs import DecoderInputs
+from specc.decoder.padding import padding_obstacle
+from specc.decoder.step import make_step
+from specc.decoder.switches import SwitchFinder
+from specc.errors import SpeccError, UnsupportedError, warn
 from specc.ir.graph import Graph
+from specc.ir.write import write_model
+from specc.passes.decompose.grouped import refuse_variations
+from specc.passes.fold import infer_shapes
+from specc.passes.pipeline import dump_scope, run_passes
 from specc.runtime.schedule import Program
 from specc.schemas.bundle_pb2 import Bundle
 
@@ -27,43 +30,77 @@ from specc.schemas.bundle_pb2 import Bundle
 def decoder_ranks(
     bundle: Program, batches: Sequence[Mapping[str, int]], longest: int, takes_left_padding: bool
 ) -> tuple[Ranks, list[dict[str, int]]]:
-    """The ranks, and the lengths of each variant, for each of the batches that the user named."""
+    """Returns the ranks, and the lengths of each variant, for each of the batches that the user named."""
     manifest = bundle.manifest
     check_lengths(manifest, batches[0], longest)
     try:
-        return _SpanRanks(bundle, longest), [it for dims in batches for it in span_bindings(manifest, dims, longest)]
-    except SpanError as error:
+        return _StepRanks(bundle, longest), [it for dims in batches for it in span_bindings(manifest, dims, longest)]
+    except UnsupportedError as error:
+        refusal = f"this decoder cannot be built for any prompt, since {error.reason}"
         if not takes_left_padding:
-            advice = "give each length with --dim, or export the model with position_ids"
-            raise SpeccError(f"this decoder cannot be built for any prompt, since {error}", advice) from None
-        warn(f"this decoder's cache will be copied on every token, since {error}")
-        return Ranks(bundle.folder, manifest), [
-            it for dims in batches for it in window_bindings(manifest, dims, longest)
-        ]
+            raise SpeccError(refusal, "give each length with --dim, or export the model with position_ids") from None
+        if obstacle := _padding_obstacle(bundle, longest):
+            raise SpeccError(refusal, f"nor can its texts be padded: {obstacle}") from None
+        warn(f"this decoder's cache will be copied on every token, since {error.reason}")
+    bindings = [it for dims in batches for it in window_bindings(manifest, dims, longest)]
+    return Ranks(bundle.folder, manifest), bindings
 
 
-class _SpanRanks(Ranks):
+def fixed_ranks(bundle: Program, bindings: Sequence[Mapping[str, int]]) -> Ranks:
+    """Returns the ranks as they are, for the user's lengths. A decoder then generates only if padding is harmless."""
+    manifest, longest = copy.deepcopy(bundle.manifest), max(max(dims.values(), default=0) for dims in bindings)
+    if manifest.decoder.caches and not manifest.decoder.obstacle:
+        manifest.decoder.obstacle = _padding_obstacle(bundle, longest)
+    return Ranks(bundle.folder, manifest)
+
+
+def _padding_obstacle(bundle: Program, longest: int) -> str:
+    graphs = (read_decoder(bundle.folder, bundle.manifest, rank) for rank in range(len(bundle.manifest.ranks)))
+    return next(filter(None, (padding_obstacle(graph, bundle.manifest.decoder, longest) for graph in graphs)), "")
+
+
+class _StepRanks(Ranks):
     def __init__(self, bundle: Program, longest: int) -> None:
-        super().__init__(bundle.folder, span_manifest(bundle.manifest, longest))
-        old, self._longest = bundle.manifest.decoder, longest
-        if any(it.name == old.logits and len(it.shape) != 3 for it in self.manifest.outputs):
-            raise SpanError("it gives logits only for the end of a chunk")
-        new, sizes = self.manifest.decoder, head_sizes(bundle.manifest, self.manifest)
-        self._models = [with_span(self.folder, it.model, old, new, sizes) for it in self.manifest.ranks]
-        self._replaced = old.mask, old.positions
+        self._step, old = step_manifest(bundle.manifest, longest), bundle.manifest.decoder
+        super().__init__(bundle.folder, package_manifest(self._step))
+        if len(shape := tensor_named(self.manifest.outputs, old.logits).shape) != 3 or not shape[1].symbol:
+            raise UnsupportedError("it gives logits only for the end of a chunk")
+        # A batch that was fixed when compiling has no proof, so it rests on the search for pooling nodes alone.
+        is_fixed = bool(tensor_named(self.manifest.inputs, old.tokens).shape[0].size)
+        self.manifest.decoder.has_independent_rows = bundle.manifest.pads_batch or is_fixed
+        self._models = [self._rewritten(bundle, rank) for rank in range(len(self.manifest.ranks))]
 
     def model(self, bound: Bundle, rank: int) -> onnx.ModelProto:
-        model, (batch, width) = copy.deepcopy(self._models[rank]), _token_shape(bound)
-        span = next(port for port in bound.ranks[rank].inputs if port.name == bound.decoder.span)
-        rows = piece_shape(span.name, (batch, 2), part_of(span))[0]
-        for name, length in zip(self._replaced, (self._longest, width), strict=True):
-            for dims in (info.type.tensor_type.shape.dim for info in model.graph.input if info.name == name):
-                dims[0].dim_value, dims[1].dim_value = rows, length
-        return model
+        return copy.deepcopy(self._models[rank])
 
     def prepare(self, graph: Graph, bound: Bundle, target: Target) -> None:
-        make_step(graph, bound.decoder, _token_shape(bound)[1], target)
+        width = tensor_named(bound.inputs, bound.decoder.tokens).shape[1].size
+        run_passes(graph, static_step_passes(bound.decoder, width, target))
+
+    def _rewritten(self, bundle: Program, rank: int) -> onnx.ModelProto:
+        """Returns the rank as the step, with its caches in their stored layout and its lengths still symbolic."""
+        old = bundle.manifest.decoder
+        with dump_scope(f"rank{rank}"):
+            inputs = DecoderInputs(graph := read_decoder(bundle.folder, bundle.manifest, rank), old)
+            if first := SwitchFinder(inputs, self._step.decoder.longest).switches.first:
+                raise SpeccError(
+                    f"this decoder changes how it treats a text at {first} tokens, and a package cannot follow that",
+                    f"give --max-length {first - 1} or less",
+                )
+            self.manifest.decoder.has_independent_rows &= not inputs.pools_tokens()
+            make_step(graph, old, self._step, fuses=True)
+            run_passes(graph, [_check_attention, self._take_stored_caches, infer_shapes])
+        return write_model(graph, typed=bool)
+
+    def _take_stored_caches(self, graph: Graph) -> None:
+        for cache in (cache for cache in self._step.decoder.caches if cache.past in graph.values):
+            padded = tensor_named(self.manifest.inputs, cache.past).shape[3].size
+            take_stored(graph, graph.values[cache.past], cache_shape(self._step, cache, 0, 0)[3], padded)
 
 
-def _token_shape(bound: Bundle) -> list[int]:
-    return [length.size for length in tensor_named(bound.inputs, bound.decoder.tokens).shape]
+def _check_attention(graph: Graph) -> None:
+    for node in (node for node in graph if node.op == "GroupQueryAttention"):
+        try:
+            refuse_variations(node)
+        except UnsupportedError as error:
+            raise UnsupportedError(f"{node.origin!r} {error.reason}") from None

@@ -1,42 +1,46 @@
-"""One call of a decoder, with static shapes: it reads its caches, gives their new rows, and ranks the next token."""
+"""The step with static shapes, as a package has it: it only reads its caches, and it ranks the next token."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 import numpy as np
 
 from specc.ascend.chips.target import Target
 from specc.ascend.decoder.cache import SLOT_AXIS, AllHeads, as_stored
-from specc.ascend.decoder.spans import last_offsets, positions_of, starts_and_counts
 from specc.ascend.legalise.fused import prompt_attention
-from specc.errors import SpeccError
-from specc.ir.constant import Array, Constant, numpy_type
+from specc.decoder.step import cached_and_new, positions_of
+from specc.errors import SpeccError, UndecidableError
 from specc.ir.graph import Graph, Node, Value
-from specc.layout.size import UndecidableError
 from specc.passes.decompose.grouped import COS, INDEX, PAST_KEY, PAST_VALUE, SIN, Grouped
 from specc.passes.fold import infer_shapes
-from specc.passes.last_position import keep_last_position
-from specc.passes.rewrite import Editor, is_empty, lengths, rewrite
+from specc.passes.pipeline import Pass
+from specc.passes.rewrite import Editor, has_static_shape, is_empty, lengths, rewrite
 from specc.schemas.bundle_pb2 import Decoder
+from specc.source.constant import Array, Constant, numpy_type
 
 _CANDIDATES = 64
 
 
-def make_step(graph: Graph, decoder: Decoder, width: int, target: Target) -> None:
-    """Takes a graph of `with_span`, whose inputs have their lengths. `width` is the number of new tokens."""
-    infer_shapes(graph)
-    if (span := graph.values.get(decoder.span)) is None:
-        return
+def static_step_passes(decoder: Decoder, width: int, target: Target) -> list[Pass]:
+    """Returns the passes for a step whose inputs have their lengths. `width` is the number of new tokens."""
+    return [
+        infer_shapes,
+        partial(_read_caches_only, decoder=decoder, width=width, target=target),
+        partial(_rank_candidates, decoder=decoder),
+    ]
+
+
+def _read_caches_only(graph: Graph, decoder: Decoder, width: int, target: Target) -> None:
+    span = graph.values[decoder.span]
     stored = {it.present: graph.values[it.past] for it in decoder.caches if it.past in graph.values}
     try:
         rewrite(graph, lambda emit, node: _attention(emit, node, span, stored, target))
-        for present in (value for value in graph.outputs if value.name in stored and is_empty(value)):
+        for present in [value for value in graph.outputs if value.name in stored and is_empty(value)]:
             batch, _, heads, features = lengths(stored[present.name])
             nothing = Constant.of(np.empty((batch, width, heads, features), numpy_type(present.dtype)))
             graph.replace_output(present, graph.values[Editor(graph).weight(present.name, nothing)])
-        if decoder.logits in (value.name for value in graph.outputs):
-            _rank_candidates(graph, decoder, span)
     except UndecidableError:
-        raise SpeccError("a shape in this decoder's attention or head is known only at run time") from None
+        raise SpeccError("a shape in this decoder's attention is known only at run time") from None
 
 
 def _attention(emit: Editor, node: Node, span: Value, stored: Mapping[str, Value], target: Target) -> list[str] | None:
@@ -80,7 +84,7 @@ def _plain_attention(
 
 def _visible(emit: Editor, grouped: Grouped, span: Value, slots: int, offsets: Array) -> str:
     """For the queries at these offsets among the new tokens: the cache's slots, then the new tokens."""
-    starts = emit.reshape(starts_and_counts(emit, span.name)[0], [grouped.batch, 1, 1, 1])
+    starts = emit.reshape(cached_and_new(emit, span.name)[0], [grouped.batch, 1, 1, 1])
     is_new = np.arange(slots + grouped.length) >= slots
     numbers = emit.constant(np.concatenate([np.arange(slots), np.arange(grouped.length)]), INDEX)
     places = emit.op("Add", numbers, emit.op("Mul", starts, emit.constant(is_new, INDEX)))
@@ -90,21 +94,13 @@ def _visible(emit: Editor, grouped: Grouped, span: Value, slots: int, offsets: A
     )
 
 
-def _rank_candidates(graph: Graph, decoder: Decoder, span: Value) -> None:
-    def last_token(emit: Editor, x: Value) -> str:
-        batch, length, features = lengths(x)
-        last = last_offsets(emit, starts_and_counts(emit, span.name)[1])
-        rows = emit.op("Add", last, emit.constant(np.arange(batch)[:, None] * length, INDEX))
-        return emit.op("Gather", emit.reshape(x.name, [batch * length, features]), rows)
-
-    if lengths(logits := graph.values[decoder.logits])[1] > 1:
-        keep_last_position(graph, decoder.logits, last_token)
-    emit = Editor(graph)
-    if lengths(logits)[1] > 1:
-        graph.replace_output(logits, logits := emit.value(last_token(emit, logits)))
-        graph.refresh()
-        infer_shapes(graph)
-    batch, _, vocabulary = lengths(logits)
+def _rank_candidates(graph: Graph, decoder: Decoder) -> None:
+    """Adds the rank's best logits and their places as outputs, so that no others need to leave the NPU."""
+    if (logits := graph.values.get(decoder.logits)) is None or not logits.is_graph_output():
+        return
+    if not has_static_shape(logits):
+        raise SpeccError("the shape of this decoder's logits is known only at run time")
+    emit, (batch, _, vocabulary) = Editor(graph), lengths(logits)
     if vocabulary:
         scores = emit.reshape(logits.name, [batch, vocabulary])
         # A NaN must rank first, so that the sampler notices it. IsNaN has no AI Core kernel on some chips.
@@ -113,4 +109,3 @@ def _rank_candidates(graph: Graph, decoder: Decoder, span: Value) -> None:
         for name, value in zip((decoder.best_scores, decoder.best_places), map(emit.value, best), strict=True):
             graph.rename(value, name)
             graph.outputs.append(value)
-    graph.refresh()

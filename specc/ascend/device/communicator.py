@@ -13,10 +13,10 @@ from specc.ascend.device.memory import Buffer, Device
 from specc.ascend.package.read import PackagedSchedule, PackagedTransfer, shape_of
 from specc.errors import SpeccError
 from specc.ir.collectives import POINT_TO_POINT, Collective
-from specc.ir.constant import Array
 from specc.runtime.backend import Job, Posted
 from specc.runtime.schedule import Schedule, Transfer
 from specc.schemas.package_pb2 import Package
+from specc.source.constant import Array
 
 _Group = tuple[int, ...]
 

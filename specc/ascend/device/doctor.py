@@ -10,14 +10,14 @@ from specc.errors import OutsideError
 from specc.runtime.backends.launch import mpiexec
 
 
-class Part(NamedTuple):
+class Component(NamedTuple):
     name: str
     needed_for: str
     found: bool
     detail: str  # what was found, or why not and what to do
 
 
-def examine() -> list[Part]:
+def examine() -> list[Component]:
     return [
         _part("atc", "building a package", _atc),
         _part("ACL", "running on NPUs", lambda: acl().path),
@@ -27,11 +27,11 @@ def examine() -> list[Part]:
     ]
 
 
-def _part(name: str, needed_for: str, look: Callable[[], str]) -> Part:
+def _part(name: str, needed_for: str, look: Callable[[], str]) -> Component:
     try:
-        return Part(name, needed_for, True, look())
+        return Component(name, needed_for, True, look())
     except OutsideError as error:
-        return Part(name, needed_for, False, "; ".join([error.message, *error.details]))
+        return Component(name, needed_for, False, "; ".join([error.message, *error.details]))
 
 
 def _atc() -> str:

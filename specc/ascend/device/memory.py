@@ -16,7 +16,7 @@ from specc.ascend.device import libraries
 from specc.ascend.device.libraries import CallError, Library, acl
 from specc.bundle.read import DTYPES
 from specc.errors import OutsideError, UsageError
-from specc.ir.constant import Array
+from specc.source.constant import Array
 
 _TIMEOUT_VARIABLE, _DEFAULT_SECONDS, _MOST_SECONDS = "SPECC_NPU_TIMEOUT", 300, 2_000_000
 _ALIGNMENT = 32

@@ -11,7 +11,7 @@ from specc.ascend.device.libraries import ACL_TYPES
 from specc.ascend.device.memory import Buffer, Device, byte_size
 from specc.ascend.device.models import Launch, Models
 from specc.ascend.package.read import PackagedSegment
-from specc.runtime.backend import Call, HostValue, Stretch
+from specc.runtime.backend import Call, CopyRange, HostValue
 from specc.runtime.backends.ort import OrtRunner, Settings
 from specc.runtime.schedule import Segment
 
@@ -50,11 +50,11 @@ class AclRunner:
     def shape(self, value: Any) -> tuple[int, ...] | None:
         return value.shape if isinstance(value, Buffer | np.ndarray) else None
 
-    def copy(self, target: Buffer, source: Any, stretches: Iterable[Stretch]) -> None:
+    def copy(self, target: Buffer, source: Any, ranges: Iterable[CopyRange]) -> None:
         device, width = self._device, byte_size(target.dtype, ())
         device.enter()
         source = device.resident(source)
-        for start, first, length in stretches:
+        for start, first, length in ranges:
             device.copy(target.address + start * width, source.address + first * width, length * width)
 
     def wait(self) -> None:

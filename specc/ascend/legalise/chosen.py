@@ -7,16 +7,16 @@ import numpy as np
 from specc.ascend.legalise.precision import FLOAT16_MAX
 from specc.bundle.read import read_graph
 from specc.errors import SpeccError, nearest
-from specc.ir.source.model import Source
 from specc.passes.load import load_graph
 from specc.runtime.backend import Backend, HostValue
 from specc.runtime.backends.local import LocalCommunicator, LocalJob
 from specc.runtime.backends.ort import OrtRunner, Settings, usable_cores
 from specc.runtime.feeds import lengths_of
 from specc.runtime.loaded import load_intact
-from specc.runtime.rows import Rows
+from specc.runtime.rows import rows_of
 from specc.runtime.schedule import Program
 from specc.runtime.segments import open_bundle
+from specc.source.model import Source
 from specc.spec.match.names import Names
 
 _SAFE = FLOAT16_MAX / 2  # other inputs may reach further than the sample
@@ -47,7 +47,7 @@ def _overflowing(bundle: Program, feeds: Mapping[str, HostValue]) -> Iterator[st
     graphs = [read_graph(bundle.folder, rank.model).graph for rank in bundle.manifest.ranks]
     program = open_bundle(bundle.folder, keep={name for graph in graphs for node in graph.node for name in node.output})
     rows, settings = (
-        Rows(bundle.manifest, lengths_of(bundle.manifest, feeds), 1),
+        rows_of(bundle.manifest, lengths_of(bundle.manifest, feeds), 1),
         Settings(len(usable_cores()), optimize=False),
     )
     with Backend(LocalJob(), OrtRunner(settings), LocalCommunicator()) as backend:

@@ -6,11 +6,12 @@ from onnx import TensorProto
 
 from specc.ascend.chips.socs import ChipFamily
 from specc.ascend.device.libraries import HCCL_TYPES
+from specc.errors import UnsupportedError
 from specc.ir.collectives import COLLECTIVES, Collective
 from specc.ir.graph import Node, Value
 from specc.ir.schema import SPECC
-from specc.ir.write import write_type
-from specc.passes.rewrite import Editor, UnsupportedError, is_empty, lengths
+from specc.ir.write_node import write_type
+from specc.passes.rewrite import Editor, is_empty, lengths
 
 _NARROW = frozenset(["bool", "uint8", "int16", "uint16"])
 

@@ -8,9 +8,9 @@ from specc.ascend.chips.target import Target
 from specc.ascend.legalise.findings import Findings
 from specc.ascend.legalise.kernels import runs_on_ai_cpu
 from specc.ascend.legalise.precision import FLOAT16_MAX
-from specc.ir.constant import Constant
 from specc.ir.graph import FLOATS, Node
 from specc.ir.schema import SPECC
+from specc.source.constant import Constant
 
 _IN_FLOAT16 = ("fp16", "mixed_float16")
 

@@ -3,13 +3,11 @@
 from collections.abc import Iterator
 
 from specc.ascend.chips.operators import OPSETS
-from specc.errors import Faults, SpeccError, warn
+from specc.errors import Faults, SpeccError, UndecidableError, UnsupportedError, warn
 from specc.ir.graph import Node
 from specc.ir.names import fold_repeats
 from specc.ir.schema import SPECC
-from specc.layout.size import UndecidableError
 from specc.passes.opset import OpsetError
-from specc.passes.rewrite import UnsupportedError
 
 _MOST_NAMES = 6
 
@@ -53,7 +51,7 @@ class Findings(Faults):
         self.raise_any()
 
 
-def cause_of(error: UnsupportedError | UndecidableError) -> tuple[str, ...]:
+def cause_of(error: UnsupportedError) -> tuple[str, ...]:
     """The rest of a sentence that starts with a node, then advice."""
     if isinstance(error, UndecidableError):
         return ("has a parameter that is computed at run time, where ATC needs a constant",)

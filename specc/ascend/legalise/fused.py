@@ -10,7 +10,7 @@ from specc.ascend.chips.target import Target
 from specc.ir.graph import Node
 from specc.ir.infer.node import infer_node
 from specc.ir.schema import CONTRIB
-from specc.ir.write import model_of, value_info, write_node
+from specc.ir.write_node import model_of, value_info, write_node
 from specc.layout.size import product
 from specc.passes.decompose.codes import stored
 from specc.passes.decompose.grouped import PAST_KEY, PAST_VALUE, Grouped

@@ -18,17 +18,17 @@ from specc.ascend.legalise.precision import keep_precision
 from specc.ascend.legalise.scaling import scale_into_float16
 from specc.ascend.legalise.simplify import fold_again, simplify
 from specc.ascend.legalise.standard import RULES, int64_indices
-from specc.errors import flag_text
+from specc.errors import UnsupportedError, flag_text
 from specc.ir.collectives import POINT_TO_POINT
-from specc.ir.graph import Graph, Node, Value
-from specc.ir.huawei import is_huawei, is_integer_product
+from specc.ir.graph import Graph, Node, Value, producers
+from specc.ir.infer.huawei import is_huawei, is_integer_product
 from specc.ir.infer.node import infer_node
 from specc.ir.phases import MARKER
 from specc.ir.schema import SPECC
-from specc.ir.write import value_info
-from specc.layout.size import UndecidableError
+from specc.ir.write_node import value_info
 from specc.passes.opset import check_moved, convert
-from specc.passes.rewrite import Editor, UnsupportedError, has_static_shape, rewrite
+from specc.passes.pipeline import run_passes
+from specc.passes.rewrite import Editor, has_static_shape, rewrite
 
 _HEAVY = re.compile("Ascend|Attention|Conv|Einsum|GRU|Gemm|LSTM|MatMul|NMS|NPU|RoiAlign")
 
@@ -44,23 +44,36 @@ class Legal(NamedTuple):
 
 
 def legalise(graph: Graph, target: Target, findings: Findings, caches: Mapping[str, str]) -> Legal | None:
-    """Takes a simplified graph. Gives `None` if an input has no static shape, or if a node is refused.
+    """Takes a simplified graph. Returns `None` if an input has no static shape, or if a node is refused.
 
     `caches` names the inputs that hold only zeros and what an output gave in earlier calls, each with that output.
     """
-    refusals, has_static_inputs = findings.refusals, all(map(_is_settled, graph.inputs))
-    causes = _rewrite(graph, target, findings if has_static_inputs else None)
+    legal, refusals, has_static_inputs = (
+        Legal(graph, set(), set()),
+        findings.refusals,
+        all(map(_is_settled, graph.inputs)),
+    )
+
+    def rewrite_for_atc(graph: Graph) -> None:
+        causes = _rewrite(graph, target, findings if has_static_inputs else None)
+        for node, cause in causes.items() if has_static_inputs and findings.refusals == refusals else ():
+            findings.move(node, *cause)
+            legal.on_host.add(node)
+
+    def keep_in_float32(graph: Graph) -> None:
+        legal.kept.update(keep_precision(graph, legal.on_host, target))
+
+    def scale_for_float16(graph: Graph) -> None:
+        if target.protects and target.narrows:
+            carried = {value: graph.values[caches[value.name]] for value in graph.inputs if value.name in caches}
+            legal.kept.update(scale_into_float16(graph, legal.on_host | legal.kept, target, carried))
+
+    run_passes(graph, [rewrite_for_atc])
     if not has_static_inputs or findings.refusals > refusals:
         return None
-    for node, cause in causes.items():
-        findings.move(node, *cause)
-    on_host = set(causes)
-    kept = keep_precision(graph, on_host, target)
-    if target.protects and target.narrows:
-        carried = {value: graph.values[caches[value.name]] for value in graph.inputs if value.name in caches}
-        kept |= scale_into_float16(graph, on_host | kept, target, carried)
-    note_doubts([node for node in graph.nodes if node not in on_host], kept, target, findings)
-    return Legal(graph, on_host, kept)
+    run_passes(graph, [keep_in_float32, scale_for_float16])
+    note_doubts([node for node in graph.nodes if node not in legal.on_host], legal.kept, target, findings)
+    return legal
 
 
 def _rewrite(graph: Graph, target: Target, findings: Findings | None) -> dict[Node, tuple[str, ...]]:
@@ -74,7 +87,7 @@ def _rewrite(graph: Graph, target: Target, findings: Findings | None) -> dict[No
             results = _collective(emit, node, target) if node.domain == SPECC else _for_atc(emit, node, target)
             _check_emitted(emit, node, target)
             return results
-        except (UnsupportedError, UndecidableError) as error:
+        except UnsupportedError as error:
             if findings and (node.domain == SPECC or is_huawei(node) or isinstance(error, PrecisionError)):
                 findings.refuse(node, *cause_of(error))
             causes[node] = cause_of(error) if all(map(_is_settled, node.operands)) else ()
@@ -92,15 +105,15 @@ def _islands(graph: Graph, target: Target) -> set[Node]:
         node for node in graph.nodes if node.domain != SPECC and not (_is_parsed(node, target) and _has_shapes(node))
     }
     after, before = set(hosted), set(hosted)
-    after.update(node for node in graph.nodes if any(value.owner in after for value in node.operands))
+    after.update(node for node in graph.nodes if any(value.producer() in after for value in node.operands))
     for node in (node for node in reversed(graph.nodes) if node in before):
-        before.update(value.owner for value in node.operands if value.owner)
+        before.update(producers(node.operands))
     islands = (after & before) - hosted
     heavy = [node for node in islands if node.domain or node.subgraphs or _HEAVY.search(node.op)]
     islands.difference_update(heavy)
     for node in heavy:  # with all that is joined to them
-        readers = (reader for value in node.results for reader, _ in value.readers)
-        heavy += (joined := islands.intersection([*readers, *(value.owner for value in node.operands)]))
+        readers = (reader for value in node.results for reader, _ in value.uses())
+        heavy += (joined := islands.intersection([*readers, *(value.producer() for value in node.operands)]))
         islands -= joined
     return islands
 
@@ -176,11 +189,9 @@ def _branching(emit: Editor, node: Node, target: Target) -> list[str]:
     scratch.again(node)
     (twin,) = scratch.added
     try:
-        twin.capture()
         infer_node(twin)
         for name in ("then_branch", "else_branch"):
             _legalise_branch(twin.attrs[name], target)
-        twin.capture()
         return convert(emit, twin)
     finally:
         node.graph.remove(twin)
@@ -194,7 +205,7 @@ def _legalise_branch(branch: Graph, target: Target) -> None:
         raise UnsupportedError(f"holds {node.origin!r}, which {problem}", *advice)
     branch.opsets = {"": target.opset}
     emit = Editor(branch)
-    outside = {value: emit.constant(value.known) for value in branch.outer_values() if value.known is not None}
+    outside = {value: emit.constant(value.known) for value in branch.outer_values if value.known is not None}
     for node in branch.nodes:
         for index, operand in enumerate(node.inputs):
             if operand and operand in outside:

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 
 from specc.ascend.chips.operators import Kernels, kernels_of
 from specc.ascend.chips.target import Target
+from specc.errors import UnsupportedError
 from specc.ir.graph import Node
-from specc.ir.roles import COMPARING
-from specc.passes.rewrite import UnsupportedError
+from specc.ir.schema import COMPARING
 
 
 class PrecisionError(UnsupportedError):
@@ -50,7 +50,7 @@ def check_kernels(nodes: Sequence[Node], source: Node, target: Target) -> None:
 
 def _is_compared_with_operand(node: Node) -> bool:
     """Tells whether a rounded result would meet the exact operand, as where a MaxPool finds the peaks of a heat map."""
-    readers = (reader for value in node.results for reader, _ in value.readers)
+    readers = (reader for value in node.results for reader, _ in value.uses())
     is_wide = node.has_input(0) and node.input().type_name == "float32"
     return is_wide and any(reader.op in COMPARING and node.input() in reader.operands for reader in readers)
 

@@ -9,12 +9,11 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from specc.ascend.legalise.products import Factor, Product, product_of
-from specc.ir.graph import FLOATS, Graph, Node, Value
+from specc.ascend.legalise.products import Product, ProductOperand, product_of
+from specc.ir.graph import FLOATS, Graph, Node, Value, made_by
 from specc.ir.intervals import UNBOUNDED, Interval, Intervals, row_blocks
 from specc.ir.schema import PRODUCTS
-from specc.passes.fuse.patterns import either_way, made_by, scalar_of
-from specc.passes.rewrite import has_static_shape, lengths
+from specc.passes.rewrite import either_way, has_static_shape, lengths, scalar_of
 
 _SHRINKING = frozenset(["Abs", "AveragePool", "GlobalAveragePool", "HardSwish", "Neg", "ReduceMean"])
 _POWERS = {"Sqrt": 0.5, "Reciprocal": -1.0}
@@ -38,7 +37,7 @@ class Magnitudes(Intervals):
         low, high = self.of(value)
         return max(-low, high)
 
-    def length(self, factor: Factor, terms: int) -> float:
+    def length(self, factor: ProductOperand, terms: int) -> float:
         """Returns a bound on the Euclidean length of the `terms` elements of a factor that one sum reads."""
         value, bound = factor.value, self.peak(factor.value) * math.sqrt(terms)
         if self.is_stored(value) and value.rank:
@@ -83,7 +82,8 @@ class Magnitudes(Intervals):
         if value not in self._rows:
             width = value.dims[-1] if value.rank and has_static_shape(value) else None
             plain = self.peak(value) * math.sqrt(width) if isinstance(width, int) else math.inf
-            proved = self._row_of_result(value.owner, width) if value.owner and isinstance(width, int) else plain
+            node = value.producer()
+            proved = self._row_of_result(node, width) if node and isinstance(width, int) else plain
             self._rows[value] = min(plain, proved)
         return self._rows[value]
 

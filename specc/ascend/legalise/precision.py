@@ -6,12 +6,11 @@ from typing import Any
 from onnx import TensorProto
 
 from specc.ascend.chips.target import Target
-from specc.ir.graph import FLOATS, INDEX_TYPES, Graph, Node, Value
+from specc.ir.graph import FLOATS, INDEX_TYPES, Graph, Node, Value, made_by
 from specc.ir.schema import SPECC
 from specc.layout.size import product
 from specc.passes.fold import remove_dead_nodes
-from specc.passes.fuse.patterns import made_by, scalar_of
-from specc.passes.rewrite import Editor, rewrite
+from specc.passes.rewrite import Editor, rewrite, scalar_of
 
 FLOAT16_MAX = 65504.0
 
@@ -69,7 +68,7 @@ def _delicate(node: Node) -> Iterator[Node]:
         if node.input().dtype in FLOATS:
             yield from filter(None, (node, made_by(node.input(), *_ARITHMETIC)))
         elif node.output().dtype == TensorProto.FLOAT:
-            yield from (node, *(reader for reader, _ in node.output().readers if reader.op in _ARITHMETIC))
+            yield from (node, *(reader for reader, _ in node.output().uses() if reader.op in _ARITHMETIC))
     elif node.op == "Mul" and made_by(node.input(), "Conv", "MatMul") and (scalar_of(node.input(1)) or 0) > 1024:
         yield from (node, *_until_scaled(node.output()))  # an integer product's sums
 
@@ -78,7 +77,7 @@ def _is_sum_of_squares(node: Node) -> bool:
     is_square = (node.op == "Mul" and node.input(0) is node.input(1)) or (
         node.op == "Pow" and scalar_of(node.input(1)) == 2
     )
-    is_summed = is_square and any(reader.op in _SUMS for reader, _ in node.output().readers)
+    is_summed = is_square and any(reader.op in _SUMS for reader, _ in node.output().uses())
     return node.input().dtype in FLOATS if is_summed or node.op in ("ReduceL2", "ReduceSumSquare") else False
 
 
@@ -87,13 +86,13 @@ def _norm_from(square: Node) -> list[Node]:
     found, whole = [square], product(square.input().dims)
     for node in found:
         if node is square or product(node.output().dims) != whole:
-            readers = (it for it, _ in node.output().readers if it.op in _ARITHMETIC | _SUMS and it not in found)
+            readers = (it for it, _ in node.output().uses() if it.op in _ARITHMETIC | _SUMS and it not in found)
             found += dict.fromkeys(readers)
     return found
 
 
 def _until_scaled(value: Value) -> Iterator[Node]:
-    for node, _ in value.readers:
+    for node, _ in value.uses():
         if node.op in ("Add", "Mul"):
             yield from (node, *(_until_scaled(node.output()) if node.op == "Add" else ()))
 

@@ -5,10 +5,11 @@ from collections.abc import Iterator, Mapping
 from specc.ascend.chips.target import Target, target_for
 from specc.ascend.legalise.findings import Findings
 from specc.ascend.legalise.graph import Legal, legalise
-from specc.ascend.legalise.ranks import Ranks, static_ranks
+from specc.ascend.legalise.ranks import Ranks, newest_opset, static_ranks
 from specc.ascend.package.variants import bind
 from specc.errors import SpeccError, flag_text, warn
 from specc.files import PathLike
+from specc.passes.pipeline import dump_scope
 from specc.runtime.feeds import declared_text
 from specc.runtime.segments import open_bundle
 from specc.schemas.bundle_pb2 import Bundle
@@ -18,7 +19,7 @@ def preflight(bundle: PathLike, soc: str, dims: Mapping[str, int] | None = None)
     """Raises every problem that `export` would meet with the default opset and precision. Writes nothing."""
     program, findings, dims = open_bundle(bundle), Findings(), dims or {}
     ranks = Ranks(program.folder, program.manifest)
-    target = target_for(soc, len(program.manifest.ranks), opset=ranks.newest_opset())
+    target = target_for(soc, len(program.manifest.ranks), opset=newest_opset(ranks.folder, ranks.manifest))
     for _ in legal_ranks(ranks, bind(program.manifest, dims, findings), dims, target, findings):
         pass
     findings.report()
@@ -37,7 +38,9 @@ def legal_ranks(
     caches = {cache.past: cache.present for cache in bound.decoder.caches if bound.decoder.span}
     try:
         for rank, graph in static_ranks(ranks, bound, target):
-            if legal := legalise(graph, target, findings, caches):
+            with dump_scope(f"rank{rank}_legal"):
+                legal = legalise(graph, target, findings, caches)
+            if legal:
                 yield rank, legal
     except SpeccError as error:
         sizes = " ".join(flag_text("--dim", f"{name}={size}") for name, size in dims.items())

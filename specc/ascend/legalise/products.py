@@ -7,7 +7,7 @@ from specc.ir.graph import Node, Value
 from specc.passes.rewrite import lengths
 
 
-class Factor(NamedTuple):
+class ProductOperand(NamedTuple):
     """An operand of a product. Each element of the result reads it only within one slice along `axes`.
 
     `shape` is that of one number for each such slice, as it broadcasts to the result.
@@ -21,7 +21,7 @@ class Factor(NamedTuple):
 class Product(NamedTuple):
     """Each element of the result is `alpha` times a sum of at most `terms` products of one element of each factor."""
 
-    factors: list[Factor]
+    factors: list[ProductOperand]
     terms: int
     alpha: float = 1
     bias: Value | None = None  # added `beta` times
@@ -39,27 +39,30 @@ def product_of(node: Node) -> Product:
         return Product(factors, lengths(left)[-1])
     if node.op == "Gemm":
         (rows, columns), inner = lengths(node.output()), 1 - node.attrs.get("transA", 0)
-        factors = [Factor(left, [inner], [rows, 1]), Factor(right, [node.attrs.get("transB", 0)], [1, columns])]
+        factors = [
+            ProductOperand(left, [inner], [rows, 1]),
+            ProductOperand(right, [node.attrs.get("transB", 0)], [1, columns]),
+        ]
         return Product(factors, lengths(left)[inner], node.attrs.get("alpha", 1), bias, node.attrs.get("beta", 1))
     channels, *window = lengths(right)[1:]
     if node.op == "ConvTranspose":
         channels = lengths(right)[0] // node.attrs.get("group", 1)
         return Product([by_sample(left), whole(right)], channels * math.prod(window), bias=bias)
-    kernel = Factor(right, list(range(1, right.rank)), [lengths(right)[0], *[1] * len(window)])
+    kernel = ProductOperand(right, list(range(1, right.rank)), [lengths(right)[0], *[1] * len(window)])
     return Product([by_sample(left), kernel], channels * math.prod(window), bias=bias)
 
 
-def along(value: Value, *axes: int) -> Factor:
+def along(value: Value, *axes: int) -> ProductOperand:
     positions = [axis % value.rank for axis in axes]
-    return Factor(value, positions, [1 if axis in positions else n for axis, n in enumerate(lengths(value))])
+    return ProductOperand(value, positions, [1 if axis in positions else n for axis, n in enumerate(lengths(value))])
 
 
-def by_sample(value: Value) -> Factor:
+def by_sample(value: Value) -> ProductOperand:
     return along(value, *range(1, value.rank))
 
 
-def whole(value: Value) -> Factor:
-    return Factor(value, list(range(value.rank)), [])
+def whole(value: Value) -> ProductOperand:
+    return ProductOperand(value, list(range(value.rank)), [])
 
 
 def _einsum_terms(node: Node) -> int:

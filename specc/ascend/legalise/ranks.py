@@ -12,16 +12,17 @@ from specc.bundle.ports import part_of, piece_shape
 from specc.bundle.read import read_graph
 from specc.ir.collectives import Collective
 from specc.ir.graph import Graph
-from specc.ir.huawei import HUAWEI
+from specc.ir.infer.huawei import HUAWEI
 from specc.ir.schema import SPECC
-from specc.ir.source.model import Source
-from specc.ir.write import value_info
+from specc.ir.write_node import value_info
 from specc.passes.fold import infer_shapes
-from specc.passes.fuse import fuse
+from specc.passes.fuse import FUSING
 from specc.passes.inline import inline_functions
 from specc.passes.load import load_graph
+from specc.passes.pipeline import dump_scope, run_passes
 from specc.passes.rewrite import has_static_shape
-from specc.schemas.bundle_pb2 import Bundle, Decoder
+from specc.schemas.bundle_pb2 import Bundle
+from specc.source.model import Source
 
 # What each rank is known to send to another, in order: (sender, receiver) -> types.
 _Sent = dict[tuple[int, int], list[onnx.TypeProto | None]]
@@ -40,12 +41,13 @@ class Ranks:
         """Edits a graph whose inputs have their lengths."""
         if target.accepts:
             infer_shapes(graph)
-            fuse(graph, Decoder())
+            run_passes(graph, FUSING)
 
-    def newest_opset(self) -> int:
-        """Up to the default, in which ATC parses all of Huawei's operators that the graphs have."""
-        ops = {node.op_type for rank in self.manifest.ranks for node in read_graph(self.folder, rank.model).graph.node}
-        return min([DEFAULT_OPSET, *(HUAWEI[op].newest_opset for op in ops & HUAWEI.keys())])
+
+def newest_opset(folder: Path, manifest: Bundle) -> int:
+    """Returns the newest opset, up to the default, in which ATC parses all of Huawei's operators that a bundle has."""
+    ops = {node.op_type for rank in manifest.ranks for node in read_graph(folder, rank.model).graph.node}
+    return min([DEFAULT_OPSET, *(HUAWEI[op].newest_opset for op in ops & HUAWEI.keys())])
 
 
 def static_ranks(ranks: Ranks, bound: Bundle, target: Target) -> Iterator[tuple[int, Graph]]:
@@ -58,13 +60,11 @@ def static_ranks(ranks: Ranks, bound: Bundle, target: Target) -> Iterator[tuple[
             model = ranks.model(bound, rank)
             _bind_inputs(model.graph, bound, rank)
             is_complete = _bind_received(model.graph, rank, sent)
-            graph = load_graph(Source(model, ranks.folder / bound.ranks[rank].model), passes=[inline_functions])
-            if is_complete or is_stuck:
-                ranks.prepare(graph, bound, target)
-            simplify(graph, target.opset)
-            taken = {port.name for port in bound.ranks[rank].inputs}
-            for value in [value for value in graph.inputs if value.name not in taken]:
-                graph.inputs.remove(value)
+            with dump_scope(f"rank{rank}_static"):
+                graph = load_graph(Source(model, ranks.folder / bound.ranks[rank].model), passes=[inline_functions])
+                if is_complete or is_stuck:
+                    ranks.prepare(graph, bound, target)
+                simplify(graph, target.opset)
             sent.update(_sends(graph, rank))
             if is_complete or is_stuck:
                 yield rank, graph

@@ -4,11 +4,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from specc.ir.graph import FLOATS, Graph, Node, Value
+from specc.ir.graph import FLOATS, Graph, Node, Value, made_by
 from specc.passes.decompose.quantised import by_transposed
 from specc.passes.fold import remove_dead_nodes
-from specc.passes.fuse.patterns import made_by, scalar_of
-from specc.passes.rewrite import Editor, has_static_shape, rewrite
+from specc.passes.rewrite import Editor, has_static_shape, rewrite, scalar_of
 
 _OLDEST_OPSET = 11  # in which Gemm needs no bias
 
@@ -26,7 +25,7 @@ def respell(graph: Graph) -> bool:
 def _tied_table(value: Value) -> Value | None:
     """The matrix that the value is the transpose of, if others read it too. Folding that would store it twice."""
     turn = made_by(value, "Transpose")
-    if turn and (table := turn.input()).constant and table.dtype in FLOATS and len(table.readers) > 1:
+    if turn and (table := turn.input()).constant and table.dtype in FLOATS and len(table.uses()) > 1:
         return table if table.rank == 2 and turn.attrs.get("perm", [1, 0]) == [1, 0] else None
     return None
 
@@ -60,7 +59,7 @@ def _scaled_query(emit: Editor, node: Node) -> list[str] | None:
     """Attention's scores overflow float16 before they are scaled down, so the query is scaled instead."""
     for scores, by in [node.operands, *[node.operands[::-1]] * (node.op == "Mul")]:
         factor, matmul = scalar_of(by), made_by(scores, "MatMul")
-        if factor and matmul and len(scores.readers) == 1 and scores.dims == node.output().dims:
+        if factor and matmul and len(scores.uses()) == 1 and scores.dims == node.output().dims:
             factor = factor if node.op == "Mul" else 1 / factor
             if abs(factor) < 1 and not any(value.from_weights for value in matmul.operands):
                 return emit.again(matmul, emit.times(matmul.input().name, scores, factor))

@@ -31,7 +31,6 @@ def route_densely(graph: Graph) -> bool:
         emit.start(node)
         emit.replace(node, emit.constant(np.indices(lengths(mask), np.int64).reshape(mask.rank, -1)))
     if routed:
-        graph.refresh()
         infer_shapes(graph)
     return bool(routed)
 
@@ -61,7 +60,7 @@ def _scatters(search: Node) -> list[Node]:
     while pending:
         if (value := pending.pop()).is_graph_output():
             return []
-        for node in {node for node, _ in value.readers} - seen:
+        for node in {node for node, _ in value.uses()} - seen:
             seen.add(node)
             if node.op.startswith("Scatter"):
                 target, indices, _ = node.operands

@@ -15,14 +15,14 @@ from onnx import TensorProto
 from specc.ascend.chips.target import Target
 from specc.ascend.legalise.kernels import can_keep
 from specc.ascend.legalise.magnitudes import Magnitudes
-from specc.ascend.legalise.products import Factor, Product, by_sample, product_of
-from specc.ir.constant import Constant, numpy_type
+from specc.ascend.legalise.products import Product, ProductOperand, by_sample, product_of
 from specc.ir.graph import Graph, Node, Value
-from specc.ir.huawei import is_huawei
+from specc.ir.infer.huawei import is_huawei
 from specc.ir.intervals import CHOOSING
 from specc.ir.schema import PRODUCTS, SPECC
 from specc.passes.fold import remove_dead_nodes
 from specc.passes.rewrite import Editor, is_empty, lengths, rewrite
+from specc.source.constant import Constant, numpy_type
 
 _HIGHEST = 2.0**15  # half of float16's range, which leaves room for rounding
 _LOWEST = 2.0**-8  # in a tensor with no larger number, many would be subnormal
@@ -48,7 +48,6 @@ def scale_into_float16(
         scaler = _Scaler(Magnitudes(graph, caches), spared, target)
     if rewrite(graph, scaler.rule, {"": target.opset}) and graph.parent is None:
         remove_dead_nodes(graph)
-    graph.refresh()
     nodes = [node for node in graph.nodes if node not in spared and node.domain != SPECC and not node.subgraphs]
     narrow = _with_neighbours(nodes, scaler.narrow)
     return kept | {node for node in nodes if node not in narrow and _wide([*node.operands, *node.results])}
@@ -57,9 +56,9 @@ def scale_into_float16(
 def _with_neighbours(nodes: list[Node], narrow: set[Node]) -> set[Node]:
     """Adds the nodes that only choose among numbers which are in float16 already, or are about to be."""
     choosing, after, before = [node for node in nodes if node.op in CHOOSING], set(narrow), set(narrow)
-    after.update(node for node in choosing if all(value.owner in after for value in _wide(node.operands)))
+    after.update(node for node in choosing if all(value.producer() in after for value in _wide(node.operands)))
     for node in reversed(choosing):
-        readers = (reader for value in node.results for reader, _ in value.readers)
+        readers = (reader for value in node.results for reader, _ in value.uses())
         is_inner = node.graph.parent is None and not any(value.is_graph_output() for value in node.results)
         if is_inner and node.op in ("Pad", "Reshape", "Transpose") and before.issuperset(readers):
             before.add(node)
@@ -84,7 +83,7 @@ class _Scaler:
         if not is_scalable or any(map(is_empty, node.operands)):
             self.narrow.update([node] if is_scalable or is_huawei(node) or not can_keep(node, self._target) else [])
             return None
-        followers = [it for it, _ in node.output().readers if it.op in _FUSED and _has_one_variable(it)]
+        followers = [it for it, _ in node.output().uses() if it.op in _FUSED and _has_one_variable(it)]
         biases = [it for it in followers if it not in self._spared and self._is_bias(it)]
         is_fused_safely = node.op in _POOLS or biases == followers
         fits = all(map(self._fits, [*node.operands[:2], node.output()])) and all(map(self._is_small, node.operands[2:]))
@@ -161,7 +160,7 @@ def _has_one_variable(node: Node) -> bool:
     return sum(not value.from_weights for value in node.operands) == 1
 
 
-def _scaled_rows(emit: Editor, factor: Factor, peak: float) -> tuple[str, str]:
+def _scaled_rows(emit: Editor, factor: ProductOperand, peak: float) -> tuple[str, str]:
     """Returns the factor with `peak` as each slice's largest magnitude, and what the result must be multiplied by."""
     value = factor.value
     largest = emit.op("Abs", value.name)

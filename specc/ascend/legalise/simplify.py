@@ -8,7 +8,6 @@ import numpy as np
 from specc.ascend.chips.operators import parsed_opsets
 from specc.ascend.legalise.respell import respell
 from specc.ascend.legalise.routing import route_densely
-from specc.ir.constant import Constant, numpy_type
 from specc.ir.graph import FLOATS, HALVES, Graph, Node, Value
 from specc.ir.names import fresh
 from specc.passes.canonicalise.lengths import spell_out_lengths
@@ -17,7 +16,9 @@ from specc.passes.decompose.codes import are_codes
 from specc.passes.decompose.standard import function_of
 from specc.passes.fold import fold_constants, fold_weights, infer_shapes, remove_dead_nodes
 from specc.passes.inline import inline_branches
+from specc.passes.pipeline import run_passes
 from specc.passes.rewrite import is_empty, lengths
+from specc.source.constant import Constant, numpy_type
 
 
 def simplify(graph: Graph, opset: int) -> None:
@@ -35,10 +36,9 @@ def fold_again(graph: Graph) -> None:
 
 def _repeat(graph: Graph, passes: Sequence[Callable[[Graph], bool]]) -> None:
     infer_shapes(graph)
-    while any([run(graph) for run in passes]):  # noqa: C419 - all must run
+    while run_passes(graph, passes):
         infer_shapes(graph)
-    fold_constants(graph)
-    remove_dead_nodes(graph)
+    run_passes(graph, [fold_constants, remove_dead_nodes])
 
 
 def _fold_weights(graph: Graph) -> bool:
@@ -48,7 +48,7 @@ def _fold_weights(graph: Graph) -> bool:
 def _widens_halves(node: Node) -> bool:
     """A 16-bit matrix stays so where its product is summed in float32, since the plan counted it at that size."""
     is_cast = node.op == "Cast" and node.input().dtype in HALVES and node.input().rank > 1
-    return is_cast and all(reader.op in ("Gemm", "MatMul") for reader, _ in node.output().readers)
+    return is_cast and all(reader.op in ("Gemm", "MatMul") for reader, _ in node.output().uses())
 
 
 def _widens_codes(node: Node) -> bool:
@@ -61,7 +61,7 @@ def _widens_codes(node: Node) -> bool:
 def _is_kernel(value: Value) -> bool:
     return any(
         "Conv" in node.op or (all(it.from_weights for it in node.operands) and any(map(_is_kernel, node.results)))
-        for node, _ in value.readers
+        for node, _ in value.uses()
     )
 
 
@@ -70,10 +70,9 @@ def _store_empty_tensors(graph: Graph) -> bool:
     found = [*graph.inputs, *(value for node in graph.nodes for value in node.results if value.is_read)]
     empty = [value for value in found if is_empty(value) and value.dtype and not value.constant]
     for value in empty:
-        if node := value.owner:
+        if node := value.producer():
             node.write(node.writes.index(value), twin := graph.define(Value(fresh(graph.taken, value.name))))
             twin.declared = value.declared
-            graph.detach(value)
         else:
             graph.inputs.remove(value)
         value.store(Constant.of(np.empty(lengths(value), numpy_type(value.dtype))))

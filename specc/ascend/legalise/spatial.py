@@ -8,13 +8,13 @@ import numpy as np
 from onnx import TensorProto
 
 from specc.ascend.legalise.standard import rule
-from specc.ir.constant import Array
+from specc.errors import UndecidableError, UnsupportedError
 from specc.ir.graph import Node
 from specc.ir.infer.kernels import run_node
 from specc.ir.infer.shapes import resized_axes
-from specc.layout.size import UndecidableError
 from specc.passes.opset import CONVERSIONS, convert
-from specc.passes.rewrite import Editor, UnsupportedError, lengths
+from specc.passes.rewrite import Editor, lengths
+from specc.source.constant import Array
 
 _OLD_GRID_MODES = {"linear": "bilinear", "cubic": "bicubic"}
 

@@ -6,11 +6,13 @@ from functools import partial
 import numpy as np
 from onnx import TensorProto
 
+from specc.errors import UnsupportedError
 from specc.ir.graph import Node
-from specc.ir.schema import RANDOM
+from specc.ir.schema import RESHAPING
 from specc.passes.decompose.registry import DECOMPOSITIONS, register
 from specc.passes.opset import CONVERSIONS, convert, is_training
-from specc.passes.rewrite import Editor, UnsupportedError, is_empty, lengths
+from specc.passes.rewrite import Editor, is_empty, lengths
+from specc.source.seeds import RANDOM
 
 _PLAIN_REDUCTIONS = ("ReduceMax", "ReduceMean", "ReduceMin", "ReduceProd", "ReduceSum")
 _MAPPED_REDUCTIONS = ("ReduceL1", "ReduceL2", "ReduceLogSum", "ReduceLogSumExp", "ReduceSumSquare")
@@ -20,7 +22,7 @@ RULES = DECOMPOSITIONS | CONVERSIONS
 rule = partial(register, RULES)
 
 
-@rule("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
+@rule(*RESHAPING)
 def _reshape(emit: Editor, node: Node) -> str | list[str]:
     if node.input().container:
         return convert(emit, node)

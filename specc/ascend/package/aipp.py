@@ -12,9 +12,9 @@ from specc.bundle.ports import part_of
 from specc.errors import SpeccError, nearest
 from specc.files import PathLike
 from specc.ir.builder import Builder
-from specc.ir.source.model import read_bytes
 from specc.schemas.aipp_pb2 import Aipp, AippFile
 from specc.schemas.bundle_pb2 import Bundle
+from specc.source.model import read_bytes
 
 _FLOAT = TensorProto.FLOAT
 

@@ -14,11 +14,8 @@ from specc.ascend.legalise.precision import FLOAT16_MAX, in_float32, widened
 from specc.ascend.package.read import PackagedProgram, PackagedSegment, atc_segments, segment_file
 from specc.errors import UsageError, warn
 from specc.files import inside
-from specc.ir.constant import Array
 from specc.ir.graph import Graph, Node, Value
 from specc.ir.schema import PRODUCTS
-from specc.ir.source.model import Source
-from specc.ir.source.walk import all_nodes
 from specc.ir.write import write_model
 from specc.passes.fold import infer_shapes
 from specc.passes.load import load_graph
@@ -26,6 +23,9 @@ from specc.passes.rewrite import Editor, is_empty, rewrite
 from specc.runtime.backend import Call
 from specc.runtime.backends.ort import OrtModel, OrtRunner, Settings
 from specc.runtime.schedule import Program, Segment
+from specc.source.constant import Array
+from specc.source.model import Source
+from specc.source.walk import all_nodes
 
 _ROUNDS_TO_INFINITY = 65520.0
 _MASKED = -0.9 * FLOAT16_MAX  # a score this low is meant to vanish, and may as well be -inf
@@ -154,7 +154,6 @@ class _Emulation:
         scalars = [emit.reshape(it, [1]) for watched in self._watched for it in watched.measures]
         ranges = emit.op("Concat", emit.constant([0], TensorProto.FLOAT), *scalars, axis=0)
         self.graph.outputs.append(emit.value(ranges))
-        self.graph.refresh()
         infer_shapes(self.graph)
 
     def first_fault(self, ranges: Array) -> str:
@@ -183,7 +182,6 @@ class _Rounding:
         if node.subgraphs:
             for body in node.subgraphs:
                 rewrite(body, _Rounding(self._chip, None).rule)
-            node.capture()
             return None
         is_narrowed = self._chip.is_narrowed(node)
         data = node.inputs[:1] if node.op == "Resize" else node.inputs  # its scales decide a shape

@@ -10,11 +10,11 @@ from specc.bundle.read import DTYPES, MANIFEST, check_manifest, parse_json, read
 from specc.errors import SpeccError
 from specc.files import PathLike, inside
 from specc.ir.collectives import COLLECTIVES
-from specc.ir.source.seeds import is_random
 from specc.runtime.schedule import Marker, Program, Schedule, ScheduleStep, Segment, StoredWeight, Transfer
 from specc.runtime.transfers import check_transfer, rehearse
 from specc.schemas.bundle_pb2 import Tensor
 from specc.schemas.package_pb2 import Package
+from specc.source.seeds import is_random
 
 FORMAT = 3
 SEGMENTS = "segments"

@@ -17,13 +17,13 @@ from specc.ascend.package.read import FORMAT, SEGMENTS, segment_file
 from specc.ascend.package.weights import lift_weights
 from specc.errors import SpeccError
 from specc.ir.builder import Builder
-from specc.ir.constant import Constant, numpy_type, stored_bytes, to_bytes
-from specc.ir.limits import MOST_BYTES
-from specc.ir.source.walk import all_nodes, renamed
-from specc.ir.write import model_of
+from specc.ir.write_node import model_of
 from specc.schemas.aipp_pb2 import Aipp
 from specc.schemas.bundle_pb2 import Tensor
 from specc.schemas.package_pb2 import Package
+from specc.source.constant import Constant, numpy_type, stored_bytes, to_bytes
+from specc.source.limits import MOST_BYTES
+from specc.source.walk import all_nodes, renamed
 
 # ATC needs shapes, axes and indices inside the model. Larger tensors get a file each, since older parsers
 # multiply an offset by 4096.

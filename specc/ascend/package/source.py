@@ -10,11 +10,11 @@ from specc.ascend.package.read import PackagedProgram, shape_of
 from specc.bundle.ports import tensor_named
 from specc.ir.builder import Builder
 from specc.ir.names import fresh
-from specc.ir.source.model import Source
-from specc.ir.source.walk import all_nodes, renamed
 from specc.runtime.schedule import Program
 from specc.schemas.aipp_pb2 import Aipp
 from specc.schemas.bundle_pb2 import Bundle
+from specc.source.model import Source
+from specc.source.walk import all_nodes, renamed
 
 
 def as_packaged(source: Source, program: Program) -> Source:

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from specc.errors import Faults, SpeccError, UsageError, flag_text, nearest
-from specc.ir.limits import LONGEST_DIMENSION
 from specc.runtime.feeds import too_long
 from specc.schemas.bundle_pb2 import Bundle, Default
+from specc.source.limits import LONGEST_DIMENSION
 
 Dims = Mapping[str, int | Sequence[int]]
 

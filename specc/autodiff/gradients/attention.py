@@ -5,8 +5,9 @@ import math
 from onnx import TensorProto
 
 from specc.autodiff.gradients.matmul import swapped
-from specc.autodiff.site import GradientContext, NoGradientError, gradient_of
+from specc.autodiff.rule import GradientContext, gradient_of
 from specc.autodiff.terms import Term
+from specc.errors import UnsupportedError
 from specc.layout.size import Shape, Size, divide, evaluate
 
 _KNOWN = {"is_causal", "kv_num_heads", "q_num_heads", "qk_matmul_output_mode", "scale", "softmax_precision"}
@@ -19,7 +20,7 @@ def attention(at: GradientContext) -> Term:
     """Every tensor is viewed as `[batch, key head, query head of that key, position, feature]`."""
     node = at.node
     if any(node.inputs[4:]) or any(value for name, value in node.attrs.items() if name not in _KNOWN):
-        raise NoGradientError("specc cannot differentiate Attention with a cache, a softcap or a window")
+        raise UnsupportedError("specc cannot differentiate Attention with a cache, a softcap or a window")
     is_flat = node.input().rank == 3
     heads, groups = (node.parameter(n) if is_flat else node.input(i).dims[1] for i, n in enumerate(_HEAD_COUNTS))
 
@@ -55,7 +56,7 @@ def _weights(at: GradientContext, scores: Term, shape: Shape) -> Term:
     if at.node.has_input(3):
         mask, length = at.input(3), at.node.input(3).dims[-1]
         if isinstance(length, int) and isinstance(shape[-1], int) and length != shape[-1]:
-            raise NoGradientError("its mask is shorter than its keys")
+            raise UnsupportedError("its mask is shorter than its keys")
         scores = scores.where(mask, -math.inf) if mask.dtype == TensorProto.BOOL else scores + mask
     if at.node.parameter("is_causal"):
         scores = scores.where(scores.filled(1, shape[2:]).op("Trilu", upper=0) > 0, -math.inf)

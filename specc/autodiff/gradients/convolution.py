@@ -8,8 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from specc.autodiff.gradients.shaping import padded, spread
-from specc.autodiff.site import GradientContext, NoGradientError, gradient_of
+from specc.autodiff.rule import GradientContext, gradient_of
 from specc.autodiff.terms import Term
+from specc.errors import UnsupportedError
 from specc.ir.graph import Node
 from specc.ir.infer import windows
 from specc.layout.size import Shape, divide, evaluate, is_static
@@ -38,9 +39,9 @@ class _Slide(NamedTuple):
 def _slides(node: Node) -> list[_Slide]:
     """Those of a transposed convolution are the slides of the convolution that it undoes."""
     if node.parameter("output_shape"):
-        raise NoGradientError("specc needs its `pads`, and not an `output_shape`")
+        raise UnsupportedError("specc needs its `pads`, and not an `output_shape`")
     if not is_static((*node.input().dims[2:], *node.output().dims[2:])):
-        raise NoGradientError(f"the size of the image {node.input()!r} must be known; bind it with --dim")
+        raise UnsupportedError(f"the size of the image {node.input()!r} must be known; bind it with --dim")
     found = []
     for slide in windows.slides(node):
         ends = (slide.positions, slide.length) if node.op == "ConvTranspose" else (slide.length, slide.positions)

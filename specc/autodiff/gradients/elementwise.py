@@ -6,7 +6,7 @@ from collections.abc import Callable
 from onnx import TensorProto
 
 from specc.autodiff.gradients.normalisation import safe_softmax
-from specc.autodiff.site import GradientContext, gradient_of
+from specc.autodiff.rule import GradientContext, gradient_of
 from specc.autodiff.terms import Term
 from specc.ir.graph import Value
 
@@ -158,6 +158,6 @@ def extreme(at: GradientContext) -> Term:
 
 @gradient_of("Where", operands=None)
 def where(at: GradientContext) -> Term:
-    if safe_softmax(at.node.input(at.index).owner):
+    if safe_softmax(at.node.input(at.index).producer()):
         return at.g
     return at.unbroadcast(at.g.where(at.input(0)) if at.index == 1 else at.g.constant(0).where(at.input(0), at.g))

@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from specc.autodiff.site import GradientContext, NoGradientError, gradient_of
+from specc.autodiff.rule import GradientContext, gradient_of
 from specc.autodiff.terms import Term
+from specc.errors import UnsupportedError
 
 
 @gradient_of("Resize")
@@ -13,16 +14,16 @@ def resize(at: GradientContext) -> Term:
     settings = {name: value for name, value in node.attrs.items() if name != "axes"}
     is_stretched = settings.get("keep_aspect_ratio_policy", "stretch") == "stretch"
     if not is_stretched or settings.get("coordinate_transformation_mode") == "tf_crop_and_resize":
-        raise NoGradientError("specc cannot differentiate a Resize that crops, or that keeps the aspect ratio")
+        raise UnsupportedError("specc cannot differentiate a Resize that crops, or that keeps the aspect ratio")
     axes = [axis % len(result) for axis in node.parameter("axes") or range(len(result))]
     scales = {} if node.has_input(3) else dict(zip(axes, node.parameter("scales"), strict=True))
     for axis, (before, after) in enumerate(zip(at.shape, result, strict=True)):
         if scales.get(axis, 1) == 1 and (scales or before == after):
             continue
         if not isinstance(before, int) or not isinstance(after, int):
-            raise NoGradientError(f"the size of the image {node.input()!r} must be known; bind it with --dim")
+            raise UnsupportedError(f"the size of the image {node.input()!r} must be known; bind it with --dim")
         if before == after:  # runtimes disagree on whether it then does anything
-            raise NoGradientError(f"its scale {scales[axis]:g} leaves dimension {axis} as long as it was")
+            raise UnsupportedError(f"its scale {scales[axis]:g} leaves dimension {axis} as long as it was")
         target = {"scales": np.array([scales[axis], 1], np.float32)} if scales else {"sizes": [after, before]}
         matrix = at.x.filled(0, [before, before]).op("EyeLike").op("Resize", **target, **settings)
         last = [*range(axis), *range(axis + 1, len(result)), axis]

@@ -2,8 +2,9 @@
 
 from onnx import TensorProto
 
-from specc.autodiff.site import GradientContext, NoGradientError, gradient_of
+from specc.autodiff.rule import GradientContext, gradient_of
 from specc.autodiff.terms import Term
+from specc.errors import UnsupportedError
 
 
 @gradient_of("Gather")
@@ -24,7 +25,7 @@ def gather_elements(at: GradientContext) -> Term:
 @gradient_of("GatherND")
 def gather_nd(at: GradientContext) -> Term:
     if at.node.parameter("batch_dims"):
-        raise NoGradientError("specc cannot differentiate a GatherND with batch_dims")
+        raise UnsupportedError("specc cannot differentiate a GatherND with batch_dims")
     return at.x.filled(0, at.shape).op("ScatterND", at.input(1), at.g, reduction="add")
 
 
@@ -32,7 +33,7 @@ def gather_nd(at: GradientContext) -> Term:
 def scatter(at: GradientContext) -> Term:
     node, reduction = at.node, at.node.parameter("reduction", "none")
     if reduction not in ("add", "none"):
-        raise NoGradientError(f'specc cannot differentiate the reduction "{reduction}"')
+        raise UnsupportedError(f'specc cannot differentiate the reduction "{reduction}"')
     if at.index == 2:
         return at.g.op(node.op.replace("Scatter", "Gather"), at.input(1), axis=node.parameter("axis"))
     if reduction == "add":

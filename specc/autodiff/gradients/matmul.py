@@ -3,8 +3,9 @@
 import re
 import string
 
-from specc.autodiff.site import GradientContext, NoGradientError, gradient_of
+from specc.autodiff.rule import GradientContext, gradient_of
 from specc.autodiff.terms import Term
+from specc.errors import UnsupportedError
 from specc.ir.infer.shapes import broadcast
 from specc.layout.size import Shape, product
 
@@ -54,7 +55,7 @@ def einsum(at: GradientContext) -> Term:
     words, result = _subscripts(at)
     own = words.pop(at.index)
     if len(set(own)) < len(own):
-        raise NoGradientError("specc cannot differentiate an Einsum that takes a diagonal")
+        raise UnsupportedError("specc cannot differentiate an Einsum that takes a diagonal")
     others = [index for index in range(len(at.node.inputs)) if index != at.index]
     shapes = [at.node.output().dims, *(at.node.input(index).dims for index in others)]
     lengths: dict[str, list[Shape]] = {}
@@ -66,7 +67,7 @@ def einsum(at: GradientContext) -> Term:
     gradient = gradient.unsqueeze(dim for dim, letter in enumerate(own) if letter not in lengths)
     made = [broadcast(*lengths.get(letter, [(1,)]))[0] for letter in own]
     if any(has != 1 and wants != 1 and has != wants for has, wants in zip(made, at.shape, strict=True)):
-        raise NoGradientError("its operands name one length in two ways; give those dimensions one name")
+        raise UnsupportedError("its operands name one length in two ways; give those dimensions one name")
     gradient = gradient.sum(dim for dim, length in enumerate(at.shape) if length == 1 != made[dim])
     is_whole = all(has != 1 or wants == 1 for has, wants in zip(made, at.shape, strict=True))
     return gradient if is_whole else gradient.op("Expand", shape=at.shape)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from onnx import TensorProto
 
-from specc.autodiff.site import GradientContext, gradient_of
+from specc.autodiff.rule import GradientContext, gradient_of
 from specc.autodiff.terms import Term
 from specc.ir.graph import Node, Value
 from specc.layout.size import Shape, divide, product
@@ -23,12 +23,12 @@ def safe_softmax(node: Node | None) -> Value | None:
     """
     if node is None or node.op != "Softmax" or (node.graph and node.output() in node.graph.outputs):
         return None
-    readers = {use.node.op: use.node for use in node.output().readers}
-    if len(node.output().readers) != 2 or readers.keys() != {"IsNaN", "Where"}:
+    readers = {use.node.op: use.node for use in node.output().uses()}
+    if len(node.output().uses()) != 2 or readers.keys() != {"IsNaN", "Where"}:
         return None
     condition, zero, kept = (where := readers["Where"]).operands
     is_zero = zero.known is not None and zero.known.shape == () and zero.known == 0
-    return where.output() if is_zero and condition.owner is readers["IsNaN"] and kept is node.output() else None
+    return where.output() if is_zero and condition.producer() is readers["IsNaN"] and kept is node.output() else None
 
 
 @gradient_of("LogSoftmax")

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from onnx import TensorProto
 
-from specc.autodiff.site import GradientContext, gradient_of
+from specc.autodiff.rule import GradientContext, gradient_of
 from specc.autodiff.terms import Term
 from specc.ir.builder import Builder
 from specc.ir.graph import Node

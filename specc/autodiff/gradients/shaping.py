@@ -2,8 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 
-from specc.autodiff.site import GradientContext, NoGradientError, gradient_of
+from specc.autodiff.rule import GradientContext, gradient_of
 from specc.autodiff.terms import Term
+from specc.errors import UnsupportedError
 from specc.ir.infer.shapes import clamped, windows
 from specc.layout.size import Shape, Size, is_static
 
@@ -49,7 +50,7 @@ def slice_(at: GradientContext) -> Term:
             continue
         start, length = window.start, at.shape[axis]
         if not isinstance(start, int) or not (isinstance(length, int) or start == -1):
-            raise NoGradientError("it steps backwards along a symbolic dimension; bind that with --dim")
+            raise UnsupportedError("it steps backwards along a symbolic dimension; bind that with --dim")
         last = min(max(start + length * (start < 0), 0), length - 1) if isinstance(length, int) else length - 1
         places[axis] = last + (result[axis] - 1) * window.step, -window.step
         gradient = gradient.op("Slice", starts=[-1], ends=[_BEFORE_THE_START], axes=[axis], steps=[-1])
@@ -88,7 +89,7 @@ def padded(tensor: Term, before: Sequence[Size], after: Sequence[Size], value: f
 @gradient_of("Pad")
 def pad(at: GradientContext) -> Term:
     if (mode := at.node.parameter("mode", "constant")) != "constant":
-        raise NoGradientError(f'specc differentiates only constant padding, not "{mode}"')
+        raise UnsupportedError(f'specc differentiates only constant padding, not "{mode}"')
     return at.g.op("Pad", pads=[-amount for amount in at.node.parameter("pads")], axes=at.node.parameter("axes"))
 
 

@@ -17,9 +17,7 @@ from specc.cost.profiles import read_profile
 from specc.errors import SpeccError
 from specc.files import PathLike, inside
 from specc.ir.collectives import Collective
-from specc.ir.constant import Constant, bits_of
 from specc.ir.graph import Graph, Node, Value
-from specc.ir.source.model import Source
 from specc.layout.cut import fit
 from specc.layout.mesh import Axis
 from specc.plan.plan import Plan
@@ -29,6 +27,8 @@ from specc.plan.reshard.exchange import transfer_between
 from specc.plan.reshard.steps import ReshardStep
 from specc.plan.schedule.actions import Action, Compute, Reshard, ShardedValue, StageSend
 from specc.schemas.plan_pb2 import PlanAction, PlanHeld, PlanNode, PlanReason, PlanRecord, PlanValue
+from specc.source.constant import Constant, bits_of
+from specc.source.model import Source
 from specc.spec.match.layouts import ValueConstraint, mesh_of
 from specc.spec.text.document import parse
 from specc.spec.training import write_training
@@ -61,7 +61,7 @@ def _is_coherent(plan: Plan) -> bool:
     shardings, holdings, ranks = plan.shardings, set(plan.holdings()), Axis(1, plan.mesh.devices)
     shaped = {(held.layout, held.value.dims) for held in holdings}
     shaped.update((shardings.assignments[node], shardings.rules[node].sizes) for node in plan.graph.nodes)
-    shaped.update((shardings.needed(*use), value.dims) for value in plan.graph.values.values() for use in value.readers)
+    shaped.update((shardings.needed(*use), value.dims) for value in plan.graph.values.values() for use in value.uses())
     shaped.update(
         (shardings.pinned(value) or shardings.made(value), value.dims) for value in plan.graph.values.values()
     )
@@ -130,11 +130,9 @@ class _Restorer:
             tuple(self.values[index] if index >= 0 else None for index in side)
             for side in (stored.operands, stored.results)
         )
-        own = len(reads) - form.captured
-        node = Node(stored.name, form.op, form.domain, form.opset, reads[:own], outputs)
+        node = Node(stored.name, form.op, form.domain, form.opset, reads, outputs)
         node.path, node.signature = stored.path, form.rule
         node.attrs = dict(json.loads(stored.attributes or "{}"))
-        node.set_captured(tuple(filter(None, reads[own:])))
         return node
 
     def graph(self, inputs: list[Value], outputs: list[Value]) -> Graph:
@@ -145,7 +143,6 @@ class _Restorer:
         graph.inputs.extend(inputs)
         graph.outputs.extend(outputs)
         graph.extend(self.nodes)
-        graph.refresh()
         return graph
 
     def shardings(self) -> Shardings:

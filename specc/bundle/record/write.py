@@ -51,7 +51,6 @@ class _Form(NamedTuple):
     assignment: Layout
     layouts: tuple[int, ...]
     carried: tuple[int, ...]
-    captured: int
 
 
 class _Recorder:
@@ -90,7 +89,7 @@ class _Recorder:
     def add_holdings(self, names: LocalNames) -> None:
         for value, layout, stage in dict.fromkeys(self.plan.holdings()):
             if value.known is None and value.dtype:
-                node = value.owner
+                node = value.producer()
                 self.record.holdings.add(
                     value=value.name,
                     local_name=names[value, layout],
@@ -120,9 +119,7 @@ class _Recorder:
         node = action.node
         layouts = tuple(self.tables.layouts[held.layout] for held in action.operands + action.results if held)
         carried = self.plan.shardings.carried.get(node, ())
-        form = _Form(
-            node.op, node.domain, node.opset, action.rule, action.assignment, layouts, carried, len(node.captured)
-        )
+        form = _Form(node.op, node.domain, node.opset, action.rule, action.assignment, layouts, carried)
         stored = self.record.nodes.add(
             name=node.name,
             path=node.path,

@@ -8,23 +8,15 @@ import numpy as np
 import onnx
 from onnx import TensorProto
 
-from specc.ir.constant import Array, numpy_type
+from specc.errors import UndecidableError, UnsupportedError
 from specc.ir.graph import INDEX_TYPES, Node, is_small
 from specc.ir.infer.kernels import run_node
 from specc.ir.infer.shapes import clamped, windows
 from specc.ir.infer.types import Type
-from specc.ir.schema import RANDOM, SPECC
-from specc.layout.size import (
-    Size,
-    UndecidableError,
-    at_least,
-    floor_divide,
-    is_static,
-    is_unwieldy,
-    maximum,
-    minimum,
-    product,
-)
+from specc.ir.schema import RESHAPING, SPECC
+from specc.layout.size import Size, at_least, floor_divide, is_static, is_unwieldy, maximum, minimum, product
+from specc.source.constant import Array, numpy_type
+from specc.source.seeds import RANDOM
 
 
 def known_results(node: Node, types: Sequence[Type]) -> list[Array] | None:
@@ -40,7 +32,7 @@ def known_results(node: Node, types: Sequence[Type]) -> list[Array] | None:
     if reads_only_shape or _is_index_arithmetic(node, types[0]):
         try:
             return [_fold_sizes(node, types[0])]
-        except (UndecidableError, IndexError, ValueError, TypeError, OverflowError):
+        except (UnsupportedError, IndexError, ValueError, TypeError, OverflowError):
             pass  # left to onnxruntime, now or at run time, which also reports what is wrong with it
     # A Loop may never end.
     return run_node(node) if all(value.constant for value in node.operands) and not node.subgraphs else None
@@ -96,7 +88,7 @@ def _same(_: Node, data: Array, *__: Array) -> Array:
 
 
 _ON_SIZES: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(["Cast", "Expand", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"], _same),
+    **dict.fromkeys([*RESHAPING, "Cast", "Expand"], _same),
     "Abs": lambda _, x: np.frompyfunc(lambda n: n if at_least(n, 0) else maximum(n, -n), 1, 1)(x),
     "Add": _each(operator.add),
     "Concat": lambda node, *parts: np.concatenate(parts, node.axis()),

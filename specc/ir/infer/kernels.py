@@ -5,10 +5,10 @@ from typing import Any
 
 import onnx
 
-from specc.ir.constant import Array, onnx_type
 from specc.ir.graph import Node, Value
 from specc.ir.schema import parse_type
-from specc.ir.write import model_of, write_node, write_type
+from specc.ir.write_node import model_of, write_node, write_type
+from specc.source.constant import Array, onnx_type
 
 _LOADED: set[tuple[object, ...]] = set()  # the operators, opsets and types that `can_load` has seen load
 

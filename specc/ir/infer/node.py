@@ -5,7 +5,6 @@ from collections.abc import Hashable, Iterator, Sequence
 from functools import partial
 
 from specc.errors import SpeccError, working_on
-from specc.ir.constant import Array, Constant, check_lengths
 from specc.ir.graph import Graph, Node, Value
 from specc.ir.infer.control import control_types, value_type
 from specc.ir.infer.elements import known_results
@@ -14,6 +13,7 @@ from specc.ir.schema import EXPERTS, SPECC
 from specc.ir.weights import keeps_weight
 from specc.layout.formula import parse_size
 from specc.layout.size import symbol
+from specc.source.constant import Array, Constant, check_lengths
 
 _Result = tuple[Type, Constant | None, Array | None]
 
@@ -37,6 +37,7 @@ def infer_node(node: Node) -> None:
             value.from_weights = found[1] if known is None else bool(constant)
             value.is_weight = value.from_weights or found[2]
     node.signature = found[0]
+    node.graph.note_edit()
 
 
 def _results(node: Node) -> Iterator[_Result]:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from specc.errors import UndecidableError, UnsupportedError
 from specc.ir.collectives import COLLECTIVES, POINT_TO_POINT
 from specc.ir.graph import Node, Value
 from specc.ir.infer.windows import CONVOLUTIONS, POOLS, is_channels_last, slides
@@ -16,7 +17,6 @@ from specc.ir.schema import BROADCASTING, SPECC
 from specc.layout.size import (
     Shape,
     Size,
-    UndecidableError,
     at_least,
     broadcast_of,
     ceil_divide,
@@ -57,7 +57,7 @@ def symbolic_shapes(node: Node) -> Sequence[PartialShape]:
         if (node.domain, node.op) == ("", "Attention") and node.has_input(4):  # onnxruntime's has other operands
             return _cached_attention(node)
         return [infer(node)] if infer else _SEVERAL_SHAPES[node.op](node) if node.op in _SEVERAL_SHAPES else []
-    except UndecidableError:
+    except UnsupportedError:
         return []
 
 
@@ -173,7 +173,7 @@ def _sliced(window: SliceWindow, length: Size) -> Size | None:
     try:
         start, stop, _ = clamped(window, length)
         return ceil_divide(stop - start if step > 0 else start - stop, abs(step))
-    except UndecidableError:
+    except UnsupportedError:
         return None
 
 

@@ -7,16 +7,16 @@ import numpy as np
 import onnx
 from onnx import helper, shape_inference
 
-from specc.ir.constant import numpy_type, onnx_type
 from specc.ir.graph import Node, Value
-from specc.ir.huawei import HUAWEI, is_huawei, is_integer_product
+from specc.ir.infer.huawei import HUAWEI, is_huawei, is_integer_product
 from specc.ir.infer.kernels import opsets_of, output_types, run_node
 from specc.ir.infer.shapes import PartialShape, has_formula, symbolic_shapes
 from specc.ir.infer.validate import check_node, invalid
 from specc.ir.phases import MARKER
 from specc.ir.schema import SPECC, schema_of
-from specc.ir.write import write_node, write_type
+from specc.ir.write_node import write_node, write_type
 from specc.layout.size import Size, evaluate, is_unwieldy
+from specc.source.constant import numpy_type, onnx_type
 
 _MOST_TRIAL_BYTES = 64 << 20
 _Types = dict[str, onnx.TypeProto]

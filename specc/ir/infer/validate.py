@@ -4,11 +4,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from specc.errors import SpeccError
+from specc.errors import SpeccError, UnsupportedError
 from specc.ir.graph import Node
-from specc.ir.huawei import HUAWEI, is_huawei
+from specc.ir.infer.huawei import HUAWEI, is_huawei
 from specc.ir.schema import SPECC, runtime_operators, schema_of
-from specc.layout.size import UndecidableError
 
 # Their axes count the dimensions of something other than the first operand, or may be ignored.
 _OTHER_AXES = frozenset(["DequantizeLinear", "Flatten", "OneHot", "QuantizeLinear", "Unsqueeze"])
@@ -99,7 +98,7 @@ def _windows(node: Node, schema: Any) -> Iterator[str]:
 
 def _numbers(node: Node, name: str, default: list[int]) -> list[Any]:
     """`default` where the parameter is absent, or only running tells."""
-    with suppress(UndecidableError):
+    with suppress(UnsupportedError):
         found = node.parameter(name, default)
         return found if isinstance(found, list) else [found]
     return default

@@ -7,8 +7,9 @@ pool's dilation and a transposed convolution's `output_padding`.
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from specc.errors import UndecidableError
 from specc.ir.graph import Node
-from specc.layout.size import Shape, Size, UndecidableError, at_least, ceil_divide, floor_divide, maximum, minimum
+from specc.layout.size import Shape, Size, at_least, ceil_divide, floor_divide, maximum, minimum
 
 POOLS = frozenset(["AveragePool", "LpPool", "MaxPool", "NhwcMaxPool", "QLinearAveragePool"])
 # The operand that holds the kernel.

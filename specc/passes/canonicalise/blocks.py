@@ -10,12 +10,12 @@ import numpy as np
 from onnx import TensorProto
 
 from specc.errors import warn
-from specc.ir.constant import Constant
 from specc.ir.derived import BitFields, MappedRows
 from specc.ir.graph import Graph, Node, Value
 from specc.ir.schema import INT8_ACTIVATIONS, SMALLEST_BLOCK
 from specc.layout.size import evaluate
 from specc.passes.rewrite import Editor, rewrite
+from specc.source.constant import Constant
 
 
 def free_quantized_blocks(graph: Graph) -> bool:
@@ -67,7 +67,7 @@ def _repeats(node: Node, blocks: int) -> int:
 
 def _groups(value: Value) -> int:
     """The KV heads of the attention that gives the value, or its heads where the graph does not say."""
-    node = value.owner
+    node = value.producer()
     if node and node.op.endswith("Attention"):
         return int(node.attrs.get("kv_num_heads", node.attrs.get("num_heads", 1)))
     if node and node.op == "Reshape" and node.input().rank == value.rank + 1:

@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto
 
+from specc.errors import UnsupportedError
 from specc.ir.graph import Graph, Node
 from specc.ir.infer.shapes import LARGEST, UNBOUNDED, resized_axes, windows
 from specc.ir.infer.windows import CONVOLUTIONS, POOLS, is_channels_last, slides
-from specc.ir.write import write_type
-from specc.layout.size import Size, UndecidableError, evaluate, is_static, scaled
+from specc.ir.write_node import write_type
+from specc.layout.size import Size, evaluate, is_static, scaled
 from specc.passes.rewrite import Editor, RewriteRule, rewrite
 
 _FAR = 10**7
@@ -28,7 +29,7 @@ def spell_out_lengths(graph: Graph) -> bool:
             return None
         try:
             return _SPELLINGS[node.op](emit, node) or _without_far_ends(emit, node, batches)
-        except (UndecidableError, ValueError, KeyError, IndexError):  # onnxruntime will say if it is wrong
+        except (UnsupportedError, ValueError, KeyError, IndexError):  # onnxruntime will say if it is wrong
             return None
 
     return rewrite(graph, spell_out)

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from specc.ir.constant import Constant
 from specc.ir.graph import Graph, Node
 from specc.ir.read import GraphReader
-from specc.ir.write import write_attributes
+from specc.ir.write_node import write_attributes
 from specc.passes.rewrite import Editor, input_names, rewrite
+from specc.source.constant import Constant
 
 _MOST_ROUNDS = 64
 _MOST_NODES = 10_000
@@ -57,8 +57,8 @@ def _loop_rounds(node: Node) -> int:
     """0 unless the count alone decides."""
     body = node.attrs["body"]
     count, goes_on = node.input().known if node.has_input(0) and node.input().constant else None, body.outputs[0]
-    while goes_on.owner and goes_on.owner.op == "Identity":
-        goes_on = goes_on.owner.input()
+    while goes_on.producer() and goes_on.producer().op == "Identity":
+        goes_on = goes_on.producer().input()
     conditions = [it for it in (*node.inputs[1:2], goes_on) if it and it not in body.inputs[1:2]]
     is_counted = all(value.known is not None and value.known.all() for value in conditions)
     return int(count.item()) if count is not None and count.size == 1 and is_counted else 0

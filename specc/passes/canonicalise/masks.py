@@ -6,10 +6,10 @@ each row reads itself.
 
 import numpy as np
 
-from specc.ir.constant import Array
-from specc.ir.graph import FLOATS, Graph, Node, Value
+from specc.ir.graph import FLOATS, Graph, Node, Value, made_by
 from specc.layout.size import Size, at_least
 from specc.passes.rewrite import Editor, rewrite
+from specc.source.constant import Array
 
 _BATCH_DIMS_OPSET = 12
 
@@ -35,7 +35,7 @@ def _by_row(emit: Editor, node: Node) -> list[str] | None:
         pairs = indices.constant.array()
         if (pairs[..., 0] == _row_numbers(pairs[..., 0])).all():
             return emit.again(node, mask.name, emit.constant(pairs[..., 1:], indices.dtype), batch_dims=1)
-    joined = indices.owner
+    joined = indices.producer()
     if not joined or joined.op != "Concat" or len(joined.inputs) != 2 or joined.axis() != indices.rank - 1:
         return None
     rows, positions = joined.operands
@@ -45,7 +45,7 @@ def _by_row(emit: Editor, node: Node) -> list[str] | None:
 
 
 def _flat_by_row(emit: Editor, node: Node) -> str | None:
-    flatten = node.input().owner if node.op == "Gather" and not node.domain and node.axis() == 0 else None
+    flatten = node.input().producer() if node.op == "Gather" and not node.domain and node.axis() == 0 else None
     if not flatten or flatten.op != "Flatten" or (flatten.input().rank, flatten.axis(1)) != (2, 2):
         return None
     mask, indices = flatten.input(), node.input(1)
@@ -66,7 +66,7 @@ def _positions(emit: Editor, indices: Value, count: Size, length: Size) -> str |
         array = indices.constant.array()
         array = array - _row_numbers(array) * length
         return emit.constant(array, indices.dtype) if (array >= 0).all() and (array == array[:1]).all() else None
-    operands = indices.owner.operands if indices.owner and indices.owner.op == "Add" else []
+    operands = total.operands if (total := made_by(indices, "Add")) else []
     for rows, positions in zip(operands, operands[::-1], strict=True):
         is_shared = positions.rank < indices.rank or positions.dims[0] == 1
         if is_shared and rows.rank == indices.rank and _numbers_rows(rows, count, length) and _is_natural(positions):
@@ -80,7 +80,7 @@ def _row_numbers(array: Array) -> Array:
 
 def _numbers_rows(value: Value, count: Size, step: Size = 1) -> bool:
     """Tells whether the value has `count` rows, and each is filled with its own number times `step`."""
-    node = value.owner
+    node = value.producer()
     if value.dims[:1] != (count,):
         return False
     if value.constant and isinstance(step, int):
@@ -105,7 +105,7 @@ def _is_natural(value: Value) -> bool:
         return bool((value.constant.array() >= 0).all())
     if value.known is not None:
         return all(at_least(size, 0) for size in value.known.flat)
-    if (node := value.owner) is None or node.domain:
+    if (node := value.producer()) is None or node.domain:
         return False
     if node.op in ("Add", "Range"):
         return all(map(_is_natural, node.operands))

@@ -6,8 +6,9 @@ split it by head. Equal widths are three times a factor, and stay packed.
 
 from collections.abc import Mapping
 
+from specc.errors import UnsupportedError
 from specc.ir.graph import Graph, Node, Value
-from specc.layout.size import UndecidableError, evaluate
+from specc.layout.size import evaluate
 from specc.passes.canonicalise.parts import computed_part, last_axis_parts
 from specc.passes.rewrite import Editor, rewrite
 
@@ -30,17 +31,17 @@ def _from_three_products(emit: Editor, node: Node) -> list[str] | None:
             labels = dict(zip(sorted(parts, key=lambda part: part.start), "qkv", strict=True))
             if len(set(map(len, parts))) == 2:
                 return _products(emit, node, {labels[part]: part for part in last_axis_parts(node)})
-    except UndecidableError:
+    except UnsupportedError:
         pass
     return None
 
 
 def _parts_read(value: Value) -> list[range]:
-    return [part for reader, _ in value.readers for part in last_axis_parts(reader)]
+    return [part for reader, _ in value.uses() for part in last_axis_parts(reader)]
 
 
 def _products(emit: Editor, node: Node, parts: Mapping[str, range]) -> list[str]:
     packed = node.input()
-    if node in emit.graph.kept or packed.from_weights or (node.op != "Slice" and len(packed.readers) > 1):
-        raise UndecidableError
+    if node in emit.graph.kept or packed.from_weights or (node.op != "Slice" and len(packed.uses()) > 1):
+        raise UnsupportedError
     return [computed_part(emit, packed, packed.rank - 1, part, label) for label, part in parts.items()]

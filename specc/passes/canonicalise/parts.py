@@ -1,15 +1,16 @@
 """Computing a part of a linear layer's result from that part of its weights, in place of cutting it from the whole.
 
-Where that cannot be done, these functions raise `UndecidableError`.
+Where that cannot be done, these functions raise `UnsupportedError`.
 """
 
 import itertools
 from typing import Any
 
+from specc.errors import UnsupportedError
 from specc.ir.derived import ConstantPart
 from specc.ir.graph import Node, Value
 from specc.ir.infer.shapes import clamped, windows
-from specc.layout.size import UndecidableError, evaluate, is_static
+from specc.layout.size import evaluate, is_static
 from specc.passes.rewrite import Editor, input_names
 
 _ELEMENTWISE = frozenset(["Add", "Cast", "Clip", "Div", "Identity", "Mul", "Sub"])
@@ -27,27 +28,27 @@ def last_axis_parts(node: Node) -> list[range]:
         window = clamped(taken[last], node.input().dims[-1])
         if is_static(window) and window.step > 0:
             return [range(*map(evaluate, window))]
-    raise UndecidableError
+    raise UnsupportedError
 
 
 def computed_part(emit: Editor, value: Value, axis: int, part: range, label: str) -> str:
     """Nothing else may need the nodes between the weights and the value, or they would run twice."""
-    node, kept = value.owner, emit.graph.kept
+    node, kept = value.producer(), emit.graph.kept
     if (
         value in kept
         or value.is_graph_output()
         or value in emit.graph.defaults
         or not isinstance(value.dims[axis], int)
     ):
-        raise UndecidableError
+        raise UnsupportedError
     if value.constant:
         return emit.weight(f"{value.name}/{label}", ConstantPart(value.constant, axis, part))
     if node is None or node in kept or node.calls or len(node.results) > 1 or not part:
-        raise UndecidableError
+        raise UnsupportedError
     operands, (cuts, changes) = input_names(node), _cuts(node, axis, part)
     for index, (dim, indices) in cuts.items():
-        if len(node.input(index).readers) > 1 and not node.input(index).from_weights:
-            raise UndecidableError
+        if len(node.input(index).uses()) > 1 and not node.input(index).from_weights:
+            raise UnsupportedError
         operands[index] = computed_part(emit, node.input(index), dim, indices, label)
     return emit.again(node, *operands, label=label, **changes)[0]
 
@@ -62,7 +63,7 @@ def _cuts(node: Node, axis: int, part: range) -> tuple[dict[int, tuple[int, rang
         return {at: (dim, part) for at, dim in dims.items() if dim >= 0 and node.input(at).dims[dim] != 1}
 
     if any(value.sizes is None for value in node.operands):
-        raise UndecidableError
+        raise UnsupportedError
     if node.op in _ELEMENTWISE:
         return broadcast(*range(len(node.inputs))), {}
     if node.op == "Transpose":
@@ -80,7 +81,7 @@ def _cuts(node: Node, axis: int, part: range) -> tuple[dict[int, tuple[int, rang
     if node.op == "MatMulNBits" and is_last and part.step == 1:
         rows = {at: evaluate(node.input(at).dims[0]) // node.attrs["N"] for at in (1, 2, 3, 5) if node.has_input(at)}
         return {at: (0, range(part.start * n, part.stop * n)) for at, n in rows.items()}, {"N": len(part)}
-    raise UndecidableError
+    raise UnsupportedError
 
 
 def _scale_cuts(node: Node, axis: int, part: range) -> dict[int, tuple[int, range]]:
@@ -91,5 +92,5 @@ def _scale_cuts(node: Node, axis: int, part: range) -> dict[int, tuple[int, rang
         return dict.fromkeys(given if is_along else (), (0, part))
     block = block if node.axis(1) == axis else 1
     if block > 1 and (part.step != 1 or part.start % block or part.stop % block):
-        raise UndecidableError
+        raise UnsupportedError
     return dict.fromkeys(given, (axis, range(part.start // block, part.stop // block, part.step)))

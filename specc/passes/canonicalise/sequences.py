@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from specc.errors import UnsupportedError
 from specc.ir.graph import Graph, Node, Value
-from specc.layout.size import UndecidableError, is_static
+from specc.layout.size import is_static
 from specc.passes.rewrite import Editor, rewrite
 
 _LONGEST = 10_000
@@ -30,7 +31,7 @@ def _without_sequence(emit: Editor, node: Node) -> str | None:
             return emit.scalar(len(elements))
         if node.op == "SequenceAt":
             return elements[operator.index(_number(node.parameter("position")))]()
-    except (UndecidableError, IndexError, TypeError):
+    except (UnsupportedError, IndexError, TypeError):
         return None
     axis, tensors = node.attrs["axis"], [write() for write in elements]
     tensors = [emit.op("Unsqueeze", it, axes=[axis]) for it in tensors] if node.attrs.get("new_axis") else tensors
@@ -43,12 +44,12 @@ def _number(known: Any) -> Any:
 
 def _elements(emit: Editor, sequence: Value) -> list[_Element]:
     appended: list[Value] = []
-    node = sequence.owner
+    node = sequence.producer()
     while node and (node.op == "Identity" or (node.op == "SequenceInsert" and not node.has_input(2))):
         appended[:0] = node.operands[1:]
-        node = node.input().owner
+        node = node.input().producer()
     if node is None or node.op not in ("SequenceConstruct", "SequenceEmpty", "SplitToSequence"):
-        raise UndecidableError
+        raise UnsupportedError
     if node.op == "SplitToSequence":
         return [*_pieces(emit, node), *(partial(str, value.name) for value in appended)]
     return [partial(str, value.name) for value in (*node.operands, *appended)]
@@ -58,12 +59,12 @@ def _pieces(emit: Editor, node: Node) -> list[_Element]:
     whole, axis, split = node.input(), node.axis(), node.parameter("split")
     length, given = whole.dims[axis], 1 if split is None else split
     if not isinstance(length, int) or not is_static(np.ravel(np.array(given, object))) or np.min(given) < 1:
-        raise UndecidableError
+        raise UnsupportedError
     if length > _LONGEST * np.max(given):
-        raise UndecidableError
+        raise UnsupportedError
     ends = [0, *itertools.accumulate(given)] if isinstance(given, list) else [*range(0, length, given), length]
     if ends[-1] != length:
-        raise UndecidableError
+        raise UnsupportedError
     if split is None and not node.attrs.get("keepdims", 1):
         return [lambda index=index: emit.op("Gather", whole.name, emit.scalar(index), axis=axis) for index in ends[:-1]]  # type: ignore[misc]
     slices = itertools.pairwise(ends)

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Sequence
 
+from specc.errors import UnsupportedError
 from specc.ir.graph import Graph, Node
-from specc.layout.size import UndecidableError
 from specc.passes.decompose import attention, experts, fused, kv_cache, normalisation, quantised, rotary  # noqa: F401 - they register rules
 from specc.passes.decompose.registry import DECOMPOSITIONS
 from specc.passes.decompose.standard import expand_function
-from specc.passes.rewrite import Editor, UnsupportedError, rewrite
+from specc.passes.rewrite import Editor, rewrite
 
 
 def decompose(graph: Graph, is_wanted: Callable[[Node], bool]) -> bool:
@@ -20,7 +20,7 @@ def decompose(graph: Graph, is_wanted: Callable[[Node], bool]) -> bool:
             return expand_function(emit, node) or DECOMPOSITIONS.get((node.domain, node.op), lambda *_: None)(
                 emit, node
             )
-        except (UnsupportedError, UndecidableError):
+        except UnsupportedError:
             return None
 
     return rewrite(graph, rule, again=True)

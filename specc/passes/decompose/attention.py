@@ -4,11 +4,12 @@ import math
 
 import numpy as np
 
-from specc.ir.constant import limits_of, numpy_type
+from specc.errors import UnsupportedError
 from specc.ir.graph import Node, Value
 from specc.ir.schema import CONTRIB
 from specc.passes.decompose.registry import decomposition, refuse_extras
-from specc.passes.rewrite import Editor, UnsupportedError, input_names, is_empty, lengths, optional_name
+from specc.passes.rewrite import Editor, input_names, is_empty, lengths, optional_name
+from specc.source.constant import limits_of, numpy_type
 
 _HEADS_FIRST = (0, 2, 1, 3)
 

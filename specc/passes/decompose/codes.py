@@ -7,10 +7,11 @@ from typing import NamedTuple
 import numpy as np
 from onnx import TensorProto
 
-from specc.ir.constant import Array, Constant, bits_of, onnx_type
+from specc.errors import UndecidableError
 from specc.ir.graph import Value
-from specc.layout.size import Size, UndecidableError
+from specc.layout.size import Size
 from specc.passes.rewrite import Editor
+from specc.source.constant import Array, Constant, bits_of, onnx_type
 
 _INTEGERS = (TensorProto.INT8, TensorProto.UINT8, TensorProto.INT4, TensorProto.UINT4)
 _FEWEST_CODES = 64
@@ -39,19 +40,19 @@ def lowest_of(dtype: int) -> int:
     return -(1 << (bits_of(dtype) - 1)) if TensorProto.DataType.Name(dtype).startswith("INT") else 0
 
 
-class Rows(NamedTuple):
+class QuantisedRows(NamedTuple):
     """Indices into a weight's first dimension."""
 
     name: str
     shape: Sequence[Size]
 
 
-def stored(emit: Editor, array: Array, rows: Rows | None = None) -> str:
+def stored(emit: Editor, array: Array, rows: QuantisedRows | None = None) -> str:
     weight = emit.weight(f"{emit.scope}/weight", Constant.of(np.ascontiguousarray(array)))
     return emit.op("Gather", weight, rows.name, axis=0) if rows else weight
 
 
-def unpacked(emit: Editor, codes: Array, bits: int, dtype: int, rows: Rows | None = None) -> str:
+def unpacked(emit: Editor, codes: Array, bits: int, dtype: int, rows: QuantisedRows | None = None) -> str:
     """The codes as floats. A byte holds codes that lie far apart, so that its parts are joined and not interleaved."""
     count = 8 // bits if 8 % bits == 0 and codes.shape[-1] % (8 // bits) == 0 else 1
     packed = np.bitwise_or.reduce([part << np.uint8(bits * n) for n, part in enumerate(np.split(codes, count, -1))])
@@ -63,7 +64,7 @@ def unpacked(emit: Editor, codes: Array, bits: int, dtype: int, rows: Rows | Non
     return emit.op("Concat", *parts, rest, axis=-1) if parts else rest
 
 
-class Blocks(NamedTuple):
+class QuantisedBlocks(NamedTuple):
     """A weight whose last dimension is in blocks, each with a scale and a zero point."""
 
     codes: Array
@@ -72,7 +73,7 @@ class Blocks(NamedTuple):
     scales: Array
     zeros: Array | int
 
-    def floats(self, emit: Editor, dtype: int, rows: Rows | None = None) -> str:
+    def floats(self, emit: Editor, dtype: int, rows: QuantisedRows | None = None) -> str:
         *outer, length = self.codes.shape
         leading, count = [*rows.shape, *outer[1:]] if rows else outer, self.scales.shape[-1]
         whole = count * self.block

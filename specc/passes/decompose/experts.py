@@ -8,13 +8,14 @@ import math
 import numpy as np
 from onnx import TensorProto
 
+from specc.errors import UnsupportedError
 from specc.ir.graph import Node
 from specc.ir.routing import ROUTER_WEIGHTS, has_plain_integers, route
 from specc.ir.schema import CONTRIB
-from specc.passes.decompose.codes import Blocks, Rows, array_of, codes_of
+from specc.passes.decompose.codes import QuantisedBlocks, QuantisedRows, array_of, codes_of
 from specc.passes.decompose.fused import gelu
 from specc.passes.decompose.registry import decomposition, refuse_extras
-from specc.passes.rewrite import Editor, UnsupportedError, lengths, optional_name
+from specc.passes.rewrite import Editor, lengths, optional_name
 
 # For each layer, the positions of its weights, its bias, its scales and its zero points.
 _LAYERS: dict[str, list[tuple[int, ...]]] = {
@@ -31,7 +32,7 @@ def _experts(emit: Editor, node: Node) -> str:
     width, given = lengths(x)[-1], optional_name(node, ROUTER_WEIGHTS)
     chosen, shares = route(emit, node, node.input(1).name, given, x.dtype)
     if tokens * k < experts:
-        rows = Rows(emit.reshape(chosen, [tokens * k]), [tokens * k])
+        rows = QuantisedRows(emit.reshape(chosen, [tokens * k]), [tokens * k])
         copies = emit.op("Expand", emit.reshape(x.name, [tokens, 1, width]), shape=[tokens, k, width])
         results = _feed_forward(emit, node, emit.reshape(copies, [tokens * k, width, 1]), width, rows)
         weighted = emit.op("Mul", emit.reshape(results, [tokens, k, width]), emit.reshape(shares, [tokens, k, 1]))
@@ -45,7 +46,7 @@ def _experts(emit: Editor, node: Node) -> str:
     return emit.reshape(emit.transpose(emit.op("ReduceSum", weighted, axes=[0], keepdims=0), (1, 0)), x.dims)
 
 
-def _feed_forward(emit: Editor, node: Node, columns: str, width: int, rows: Rows | None) -> str:
+def _feed_forward(emit: Editor, node: Node, columns: str, width: int, rows: QuantisedRows | None) -> str:
     """Tokens are columns, so that the weights are read as they are stored: [experts, out, in]."""
     first, second, third = _LAYERS[node.op]
     hidden, gate = lengths(node.input(first[0]))[1], _layer(emit, node, first, columns, width, rows)
@@ -77,7 +78,9 @@ def _activated(emit: Editor, node: Node, activation: str, x: str) -> str:
     return emit.op("Relu", x) if activation == "relu" else x
 
 
-def _layer(emit: Editor, node: Node, operands: tuple[int, ...], columns: str, taken: int, rows: Rows | None) -> str:
+def _layer(
+    emit: Editor, node: Node, operands: tuple[int, ...], columns: str, taken: int, rows: QuantisedRows | None
+) -> str:
     def picked(index: int) -> str:
         return emit.op("Gather", node.input(index).name, rows.name, axis=0) if rows else node.input(index).name
 
@@ -96,7 +99,7 @@ def _layer(emit: Editor, node: Node, operands: tuple[int, ...], columns: str, ta
     return emit.op("Add", total, emit.reshape(picked(operands[1]), [*(rows.shape if rows else [experts]), made, 1]))
 
 
-def _blocks(node: Node, operands: tuple[int, ...], bits: int) -> Blocks:
+def _blocks(node: Node, operands: tuple[int, ...], bits: int) -> QuantisedBlocks:
     weights, _, scales, zeros = operands
     if not has_plain_integers(node):
         raise UnsupportedError("cannot be decomposed, as its weights are not plain integers", "export it for the CPU")
@@ -105,4 +108,4 @@ def _blocks(node: Node, operands: tuple[int, ...], bits: int) -> Blocks:
     points = codes_of(node.input(zeros), bits) if node.has_input(zeros) else 2 ** (bits - 1)
     if not isinstance(points, int) and points.ndim == 2:
         points = points[:, : codes.shape[1], None]
-    return Blocks(codes, bits, codes.shape[2] // factors.shape[2], factors, points)
+    return QuantisedBlocks(codes, bits, codes.shape[2] // factors.shape[2], factors, points)

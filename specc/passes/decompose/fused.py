@@ -5,7 +5,7 @@ from typing import Any
 
 from specc.ir.graph import Node, Value
 from specc.ir.schema import CONTRIB
-from specc.ir.write import write_attributes
+from specc.ir.write_node import write_attributes
 from specc.passes.decompose.registry import decomposition
 from specc.passes.rewrite import Editor, input_names, optional_name
 

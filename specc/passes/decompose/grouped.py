@@ -3,11 +3,12 @@
 import numpy as np
 from onnx import TensorProto
 
+from specc.errors import UnsupportedError
 from specc.ir.graph import Node
 from specc.ir.schema import CONTRIB
 from specc.passes.decompose.attention import merge_heads, scaled_query, scores_of, split_heads
 from specc.passes.decompose.registry import refuse_extras
-from specc.passes.rewrite import Editor, UnsupportedError, lengths
+from specc.passes.rewrite import Editor, lengths
 
 INDEX = TensorProto.INT32  # it has more AI Core kernels than int64
 _QUERY, _KEY, _VALUE, PAST_KEY, PAST_VALUE, LAST, TOTAL, COS, SIN, _POSITIONS, _BIAS, _SINKS = range(12)

@@ -7,15 +7,16 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto
 
+from specc.errors import UnsupportedError
 from specc.ir.graph import Node
-from specc.ir.huawei import is_integer_product
-from specc.ir.write import write_attributes
+from specc.ir.infer.huawei import is_integer_product
+from specc.ir.write_node import write_attributes
 from specc.passes.decompose.attention import keep_visible, scores_of
 from specc.passes.decompose.codes import array_of
 from specc.passes.decompose.normalisation import root_mean_square
 from specc.passes.decompose.registry import refuse_extras, register
 from specc.passes.decompose.rotary import half_turned
-from specc.passes.rewrite import Editor, RewriteRule, UnsupportedError, lengths, optional_name
+from specc.passes.rewrite import Editor, RewriteRule, lengths, optional_name
 
 RMS_EPSILON = 1e-6  # NPURmsNorm's parser reads no other
 
@@ -67,7 +68,7 @@ def _integer_product(emit: Editor, node: Node) -> str:
     """A convolution pads with the code of zero, which is the offset of the AscendQuant before it."""
     x, weight, *bias = (emit.op("Cast", value.name, to=_FLOAT) for value in node.operands)
     own: dict[str, Any] = {name: it for name, it in write_attributes(node).items() if not name.startswith("offset")}
-    before = node.input().owner
+    before = node.input().producer()
     if node.op == "Conv" and before and before.op == "AscendQuant" and (offset := before.attrs["offset"]):
         x, axes = emit.op("Sub", x, emit.constant(offset, _FLOAT)), list(range(1, node.input(1).rank))
         sums = emit.op("Mul", emit.op("ReduceSum", weight, axes=axes, keepdims=0), emit.constant(offset, _FLOAT))

@@ -3,9 +3,9 @@
 import numpy as np
 from onnx import TensorProto
 
+from specc.errors import UndecidableError
 from specc.ir.graph import Node
 from specc.ir.schema import CONTRIB
-from specc.layout.size import UndecidableError
 from specc.passes.decompose.attention import keep_visible
 from specc.passes.decompose.grouped import INDEX, LAST, PAST_KEY, PAST_VALUE, TOTAL, Grouped
 from specc.passes.decompose.registry import decomposition, refuse_extras

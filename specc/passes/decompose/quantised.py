@@ -6,15 +6,15 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto
 
-from specc.ir.constant import bits_of, numpy_type
+from specc.errors import UnsupportedError
 from specc.ir.graph import FLOATS, Node, Value
-from specc.ir.roles import MOVING
-from specc.ir.schema import CONTRIB, SPECC
-from specc.ir.write import write_attributes
+from specc.ir.schema import CASTING, CONTRIB, MOVING, SPECC
+from specc.ir.write_node import write_attributes
 from specc.layout.size import product
-from specc.passes.decompose.codes import Blocks, Rows, array_of, codes_of, lowest_of, unpacked
+from specc.passes.decompose.codes import QuantisedBlocks, QuantisedRows, array_of, codes_of, lowest_of, unpacked
 from specc.passes.decompose.registry import decomposition, refuse_extras
-from specc.passes.rewrite import Editor, UnsupportedError, lengths, optional_name
+from specc.passes.rewrite import Editor, lengths, optional_name
+from specc.source.constant import bits_of, numpy_type
 
 _FLOAT = TensorProto.FLOAT
 _SHRINKING = 2.0**-7  # of both operands of an integer product: it is exact, and keeps the sums within float16
@@ -26,7 +26,7 @@ def by_transposed(emit: Editor, x: Value, weight: str, result: Value) -> str:
     return emit.reshape(emit.op("Gemm", rows, weight, transB=1), result.dims, [product(x.dims[:-1]), result.dims[-1]])
 
 
-def blocks_of(node: Node) -> Blocks:
+def blocks_of(node: Node) -> QuantisedBlocks:
     """MatMulNBits' weight, as [N, K]."""
     refuse_extras(node, inputs=(4,), attributes=["weight_prepacked"])
     columns, bits = node.attrs["N"], node.attrs.get("bits", 4)
@@ -35,7 +35,7 @@ def blocks_of(node: Node) -> Blocks:
         given = node.input(3)
         zeros = (array_of(given) if given.dtype in FLOATS else codes_of(given, bits)).reshape(columns, -1)
     codes = codes_of(node.input(1), bits).reshape(columns, -1)[:, : node.attrs["K"]]
-    return Blocks(codes, bits, node.attrs["block_size"], array_of(node.input(2)).reshape(columns, -1), zeros)
+    return QuantisedBlocks(codes, bits, node.attrs["block_size"], array_of(node.input(2)).reshape(columns, -1), zeros)
 
 
 @decomposition("MatMulNBits", domain=CONTRIB)
@@ -53,8 +53,10 @@ def _gather_block_quantized(emit: Editor, node: Node) -> str:
     bits = node.attrs.get("bits", 4) if is_packed else bits_of(table.dtype)
     usual = 2 ** (bits - 1) if is_packed else -lowest_of(table.dtype)
     zeros = codes_of(node.input(3), bits) if node.has_input(3) else usual
-    blocks = Blocks(codes_of(table, bits), bits, node.attrs.get("block_size", 128), array_of(node.input(2)), zeros)
-    return blocks.floats(emit, node.output().dtype, Rows(indices.name, indices.dims))
+    blocks = QuantisedBlocks(
+        codes_of(table, bits), bits, node.attrs.get("block_size", 128), array_of(node.input(2)), zeros
+    )
+    return blocks.floats(emit, node.output().dtype, QuantisedRows(indices.name, indices.dims))
 
 
 def _as_floats(emit: Editor, value: Value, dtype: int) -> str:
@@ -175,10 +177,10 @@ def _becomes_float(total: Value) -> bool:
     def passes(node: Node, operand: int) -> bool:
         if node.op == "Cast" and node.output().dtype in FLOATS:
             return True
-        keeps_sums = node.domain == SPECC or node.op == "Add" or (node.op in MOVING and operand == 0)
+        keeps_sums = node.domain == SPECC or node.op == "Add" or (node.op in MOVING | CASTING and operand == 0)
         return keeps_sums and all(map(_becomes_float, node.results))
 
-    return not total.is_graph_output() and all(passes(*use) for use in total.readers)
+    return not total.is_graph_output() and all(passes(*use) for use in total.uses())
 
 
 @decomposition("MatMulInteger", "ConvInteger")

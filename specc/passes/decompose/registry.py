@@ -4,8 +4,9 @@ from collections.abc import Callable, Container, Sequence
 from functools import partial
 from typing import TypeVar
 
+from specc.errors import UnsupportedError
 from specc.ir.graph import Node
-from specc.passes.rewrite import RewriteRule, UnsupportedError
+from specc.passes.rewrite import RewriteRule
 
 DECOMPOSITIONS: dict[tuple[str, str], RewriteRule] = {}
 _Rule = TypeVar("_Rule", bound=RewriteRule)

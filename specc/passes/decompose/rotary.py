@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from specc.ir.constant import Array
 from specc.ir.graph import Node, Value
 from specc.ir.schema import CONTRIB
 from specc.passes.decompose.registry import decomposition, refuse_extras
 from specc.passes.rewrite import Editor, lengths
+from specc.source.constant import Array
 
 
 class Rotation(NamedTuple):

@@ -6,7 +6,7 @@ import onnx
 
 from specc.ir.graph import Node
 from specc.ir.schema import schema_of
-from specc.ir.write import value_info, write_node
+from specc.ir.write_node import value_info, write_node
 from specc.passes.inline import instantiate
 from specc.passes.rewrite import Editor
 

@@ -144,7 +144,9 @@ class _Reader:
                         given, [(value, value.dims) for value in side], "operand" if key == "strategy" else "result"
                     )
                     values, strategy = values + side, [*strategy, *given]
-                    layouts = function_layouts(call.body, values, strategy, self.rules, self.stage_devices)
+                    layouts = function_layouts(
+                        call.graph.bodies[call], values, strategy, self.rules, self.stage_devices
+                    )
                     self.pin(
                         side,
                         [ValueConstraint(layout) for layout in layouts[len(values) - len(side) :]],

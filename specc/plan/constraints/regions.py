@@ -65,12 +65,12 @@ def _follow(start: Node, loop: int, outer: Size, size: int, rules: Rules) -> Reg
             if value in seen or value.is_fixed or (found := rules[node].place_in(tensor, *place)) is None:
                 continue
             seen.add(value)
-            for reader, operand in value.readers:
+            for reader, operand in value.uses():
                 if (there := _in_loops(rules[reader], rules[reader].operands[operand], *found, size)) is None:
                     return None
                 queue.append((reader, there))
             # A producer that cannot split the factor is no obstacle: its result is sliced, for free.
-            if maker := value.owner:
+            if maker := value.producer():
                 there = _in_loops(rules[maker], rules[maker].results[maker.writes.index(value)], *found, size)
                 if there and rules[maker].loops[there[0]].kind is Kind.FREE:
                     queue.append((maker, there))
@@ -97,13 +97,13 @@ def _is_inner_norm(node: Node, loop: int, rules: Rules) -> bool:
     tensor = rules[node].operands[0]
     if node.op not in _STATISTICS or not tensor or loop not in tensor.dims[-1]:
         return False
-    maker = node.input().owner
+    maker = node.input().producer()
     while maker and rules[maker].features is None:
         if not (data := [value for value in maker.operands if not value.is_weight and not value.is_fixed]):
             return False
         if maker.op in ("Add", "Sum") and len(data) > 1:
             return False
-        maker = data[0].owner
+        maker = data[0].producer()
     return maker is not None
 
 

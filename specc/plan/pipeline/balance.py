@@ -7,13 +7,13 @@ from typing import NamedTuple
 import numpy as np
 
 from specc.cost.hardware import Hardware
+from specc.cost.lengths import assumed_lengths
 from specc.cost.profiles import DEFAULT
 from specc.cost.work import WorkCounter
 from specc.errors import SpeccError
 from specc.ir.graph import Graph, Node
-from specc.ir.lengths import assumed_lengths
 from specc.ir.weights import is_stored_weight
-from specc.plan.pipeline.stages import producers, trunk
+from specc.plan.pipeline.stages import predecessors, trunk
 from specc.rules import Rules
 
 # How much worse the slowest stage may be, for the sake of cutting where fewer values are live.
@@ -77,7 +77,7 @@ def _sequences_read_early(nodes: list[Node], graph: Graph) -> list[Node]:
     """The same, with each reader of a sequence right after the last of its producers."""
     places: dict[Node, tuple[int, int]] = {}
     for index, node in enumerate(nodes):
-        before = [places[producer][0] for producer in producers(node, graph) if producer in places]
+        before = [places[producer][0] for producer in predecessors(node, graph) if producer in places]
         places[node] = max(before) if before and any(value.container for value in node.operands) else index, index
     return sorted(nodes, key=places.__getitem__)
 
@@ -98,7 +98,7 @@ def _live(nodes: list[Node]) -> tuple[np.ndarray, np.ndarray]:
     changes = np.zeros((3, len(nodes) + 1))
     for index, node in enumerate(nodes):
         for value in node.results:
-            last = max((position[use.node] for use in value.readers), default=index)
+            last = max((position[use.node] for use in value.uses()), default=index)
             amounts = 1 if value.sizes is not None else len(nodes), value.nbytes, not value.dtype
             changes[:, index] += amounts
             changes[:, last] -= amounts

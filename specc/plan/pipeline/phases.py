@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Mapping
 
 from specc.errors import SpeccError
-from specc.ir.graph import Graph, Node, Value
+from specc.ir.graph import Graph, Node, Value, producers
 from specc.ir.phases import Phase
-from specc.plan.pipeline.stages import producers
+from specc.plan.pipeline.stages import predecessors
 from specc.schemas.spec_pb2 import NodeAnnotation
 from specc.schemas.training_pb2 import TrainingStep
 from specc.spec.training import TRAINING_KEY, carried
@@ -32,24 +32,24 @@ def step_stages(graph: Graph, step: TrainingStep, annotated: Mapping[Node, NodeA
         stages: _Stages = {}
         for node in reversed(graph.nodes):
             stages[node] = (annotated[node].stage,) if node in annotated else tuple(sorted(wanted[node]))
-            for producer in producers(node, graph):
+            for producer in predecessors(node, graph):
                 wanted[producer].update(stages[node])
         return stages
 
     for group in (pairs[: len(step.parameters)], pairs):  # the updates of weights tell where the other state is
         stages = place()
-        for old, new in (pair for pair in group if pair[1].owner):
-            wanted[new.owner].update(stage for node, _ in old.readers for stage in stages[node])  # type: ignore[index]
+        for old, new in (pair for pair in group if pair[1].producer()):
+            wanted[new.producer()].update(stage for node, _ in old.uses() for stage in stages[node])  # type: ignore[index]
     last = max(annotation.stage for annotation in annotated.values())
-    for value in (value for value in graph.outputs if value.owner and not wanted[value.owner]):
-        wanted[value.owner].add(last)  # type: ignore[index]
+    for node in (node for node in producers(graph.outputs) if not wanted[node]):
+        wanted[node].add(last)
     return {node: own or (last,) for node, own in place().items()}
 
 
 def _ancestors(graph: Graph, values: Iterable[Value]) -> set[Node]:
-    found = {value.owner for value in values if value.owner}
+    found = set(producers(values))
     for node in (node for node in reversed(graph.nodes) if node in found):
-        found.update(producers(node, graph))
+        found.update(predecessors(node, graph))
     return found
 
 

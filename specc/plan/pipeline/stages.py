@@ -3,7 +3,7 @@
 from collections.abc import Container, Iterable, Mapping
 
 from specc.errors import Faults, SpeccError
-from specc.ir.graph import FLOATS, Graph, Node, Value
+from specc.ir.graph import FLOATS, Graph, Node, Value, producers
 from specc.rules import Rules
 from specc.schemas.spec_pb2 import NodeAnnotation
 
@@ -15,7 +15,7 @@ def stages_of(graph: Graph, rules: Rules, annotated: Mapping[Node, NodeAnnotatio
     home: dict[Node, int] = {}
     faults = Faults()
     for node in trunk(graph, rules, annotated):
-        before = [producer for producer in producers(node, graph) if producer in home]
+        before = [producer for producer in predecessors(node, graph) if producer in home]
         latest = max(before, key=home.__getitem__, default=None)
         home[node] = annotated[node].stage if node in annotated else home[latest] if latest else 0
         if latest and home[latest] > home[node]:
@@ -26,33 +26,35 @@ def stages_of(graph: Graph, rules: Rules, annotated: Mapping[Node, NodeAnnotatio
     stages: dict[Node, tuple[int, ...]] = {node: (stage,) for node, stage in home.items()}
     readers: dict[Node, set[int]] = {}
     outputs, last = set(graph.outputs), max(home.values())
-    for producer in (producer for value in outputs for producer in length_producers([value], graph) if not value.owner):
+    for producer in (
+        producer for value in outputs for producer in length_producers([value], graph) if not value.producer()
+    ):
         readers.setdefault(producer, set()).add(last)
     for node in reversed(graph.nodes):
         if node not in home:
             stages[node] = tuple(sorted(readers.get(node, ()))) or (last if outputs & {*node.results} else 0,)
-        for producer in producers(node, graph):
+        for producer in predecessors(node, graph):
             readers.setdefault(producer, set()).update(stages[node])
     return stages
 
 
-def producers(node: Node, graph: Graph) -> list[Node]:
+def predecessors(node: Node, graph: Graph) -> list[Node]:
     """The nodes that must run before this one: for its operands, and for the lengths that only running tells."""
-    direct = [value.owner for value in node.operands if value.owner]
+    direct = producers(node.operands)
     sizes = [value for value in node.operands if value.known is not None and not value.constant]
     return direct + length_producers(sizes, graph) if sizes else direct
 
 
 def length_producers(values: Iterable[Value], graph: Graph) -> list[Node]:
     origins = (graph.origins[atom][0] for value in values for atom in value.symbols if atom.kind == "opaque")
-    return [origin.owner for origin in origins if origin.owner]
+    return producers(origins)
 
 
 def trunk(graph: Graph, rules: Rules, annotated: Container[Node]) -> list[Node]:
     """The nodes that belong to one stage: the costly and the annotated ones, and all that follows from them."""
     found: dict[Node, None] = {}
     for node in graph.nodes:
-        if not found.keys().isdisjoint(producers(node, graph)) or node in annotated or _is_costly(node, rules):
+        if not found.keys().isdisjoint(predecessors(node, graph)) or node in annotated or _is_costly(node, rules):
             found[node] = None
     return list(found)
 

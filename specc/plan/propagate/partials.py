@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable, Mapping, Set
 
-from specc.ir.constant import bits_of
 from specc.ir.graph import FLOATS, Graph, Node, Value
 from specc.layout.mesh import are_independent
 from specc.layout.size import evaluate, product
 from specc.plan.propagate.shardings import Shardings
 from specc.rules.finite import scales_safely
+from specc.source.constant import bits_of
 from specc.spec.training import read_training
 
 _Cost = tuple[float, float]  # the bytes that are reduced, and in how many collectives
@@ -26,7 +26,7 @@ def delay_reductions(
     is_training = graph.source.is_trained or read_training(graph.source) is not None
     for node in graph.nodes:
         if not least.keys().isdisjoint(node.inputs):
-            partial = {v for v in node.operands if v in least and stages[v.owner] == stages[node]}  # type: ignore[index]
+            partial = {v for v in node.operands if v in least and stages[v.producer()] == stages[node]}  # type: ignore[index]
             _carry(node, shardings, partial, is_training)
         is_reducing = bool(shardings.rules[node].reduced_axes(shardings.assignments[node]))
         if not is_reducing and node not in shardings.carried:
@@ -42,7 +42,7 @@ def delay_reductions(
                 costs = dict.fromkeys(costs, (before[0] * share, before[1] * share))
         least |= {value: cost for value, cost in costs.items() if value not in outputs and value not in shardings.pins}
     for node in reversed(list(shardings.carried)):
-        readers = (use for value in node.results for use in value.readers)
+        readers = (use for value in node.results for use in value.uses())
         if node not in gaining and not any(index in shardings.carried.get(reader, ()) for reader, index in readers):
             shardings.resolve_before(node)
     return shardings
@@ -69,7 +69,7 @@ def _can_carry(node: Node, index: int, group: tuple[int, ...], shardings: Shardi
         and are_independent(assignment.axes + made.partial)
         and made.resolved == shardings.needed(node, index)
         # With another reader the reduction would have to be done twice.
-        and all(use.node is node and use.operand in group for use in value.readers)
+        and all(use.node is node and use.operand in group for use in value.uses())
     )
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 
-from specc.ir.constant import bits_of
 from specc.ir.graph import Graph, Node
 from specc.layout.layout import Layout
 from specc.plan.constraints.read import NodeConstraint
@@ -10,6 +9,7 @@ from specc.plan.propagate.shardings import Shardings
 from specc.plan.reshard.planner import Resharder
 from specc.rules import slots
 from specc.rules.rule import Kind
+from specc.source.constant import bits_of
 
 
 def refine(

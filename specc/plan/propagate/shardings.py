@@ -50,11 +50,11 @@ class Shardings:
 
     def wanted(self, value: Value) -> list[Layout]:
         """The distinct layouts that a value's readers need."""
-        return list(dict.fromkeys(self.needed(*use) for use in value.readers))
+        return list(dict.fromkeys(self.needed(*use) for use in value.uses()))
 
     def made(self, value: Value) -> Layout:
         """The layout that a value first has."""
-        node = value.owner
+        node = value.producer()
         if node is None:
             return self._given(value)
         rule, assignment = self.rules[node], self.assignments[node]
@@ -66,7 +66,7 @@ class Shardings:
 
     def partial_dtype(self, value: Value) -> int:
         """The type that a value has while it is partial."""
-        return widened(value.dtype) if value.owner in self._widened else partial_dtype(self.rules, value)
+        return widened(value.dtype) if value.producer() in self._widened else partial_dtype(self.rules, value)
 
     def pinned(self, value: Value) -> Layout | None:
         """The layout that an annotation holds a value to, with what propagation put on its open dimensions."""
@@ -93,4 +93,4 @@ class Shardings:
 
     def is_free(self, value: Value) -> bool:
         """Whether every reader can have the value in its own layout at no cost."""
-        return value.owner is None and value not in self.pins
+        return value.producer() is None and value not in self.pins

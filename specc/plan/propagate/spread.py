@@ -64,8 +64,8 @@ class _Propagation:
     def set_hint(self, value: Value, layout: Layout, reasons: list[Reason], sender: Node | None = None) -> None:
         self.found.hints[value] = layout
         self.note(value, reasons)
-        touching = list(value.readers)
-        if (producer := value.owner) and producer in self.rules:
+        touching = list(value.uses())
+        if (producer := value.producer()) and producer in self.rules:
             touching.append((producer, producer.slot(value)))  # type: ignore[arg-type]
         for node, slot in touching:
             rule = self.rules[node]
@@ -125,7 +125,7 @@ class _Propagation:
         """
         queue, seen = [(start, cut)], {(start, cut)}
         for value, layout in queue:
-            for node, operand in value.readers if (value, layout) not in self.welcomed else ():
+            for node, operand in value.uses() if (value, layout) not in self.welcomed else ():
                 results = self.passes(node, operand, layout)
                 if results is None:
                     return False

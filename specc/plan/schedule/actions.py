@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from specc.ir.collectives import Collective
-from specc.ir.constant import bits_of
 from specc.ir.graph import Node, Value
 from specc.ir.phases import Phase
 from specc.layout.cut import blocks
@@ -15,6 +14,7 @@ from specc.layout.size import Shape
 from specc.plan.reshard.exchange import Moved, Redistribution
 from specc.plan.reshard.steps import RankArray, ReshardStep, Route, held_elements, in_stage
 from specc.rules.rule import Exchange, Rule
+from specc.source.constant import bits_of
 
 
 class ShardedValue(NamedTuple):

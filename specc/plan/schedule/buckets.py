@@ -5,9 +5,9 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 from specc.ir.collectives import Collective
-from specc.ir.constant import stored_bytes
 from specc.layout.size import evaluate, is_static, product
 from specc.plan.schedule.actions import Action, Compute, Reshard, ShardedValue
+from specc.source.constant import stored_bytes
 
 _SMALL_BYTES = 64 << 10
 _BUCKET_BYTES = 4 << 20
@@ -59,6 +59,6 @@ def _reduced_bytes(action: Reshard) -> int:
     value, layout, _ = action.source
     if len(action.route) != 1 or action.route[0].op != Collective.ALL_REDUCE or value.sizes is None:
         return 0
-    if not is_static(value.dims) and value.owner and value.owner.graph.opsets[""] < _SYMBOLIC_SLICES:
+    if not is_static(value.dims) and (node := value.producer()) and node.graph.opsets[""] < _SYMBOLIC_SLICES:
         return 0
     return stored_bytes(action.partial_dtype, evaluate(product(layout.local_shape(value.dims))))

@@ -7,7 +7,7 @@ from specc.layout.size import Symbol
 from specc.plan.schedule.actions import Action, Compute, Reshard
 
 
-def keeps_rows_apart(action: Action, atom: Symbol) -> bool:
+def tolerates_padding(action: Action, atom: Symbol) -> bool:
     def is_padded(value: Value, layout: Layout) -> bool:
         return rounded_up(atom, layout, value.dims) != value.dims
 

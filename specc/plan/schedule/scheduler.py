@@ -10,7 +10,7 @@ from specc.ir.graph import Graph, Node, Value
 from specc.ir.phases import Phase
 from specc.layout.cut import factors
 from specc.layout.layout import Layout
-from specc.plan.pipeline.stages import producers
+from specc.plan.pipeline.stages import predecessors
 from specc.plan.propagate.shardings import Shardings
 from specc.plan.reshard.planner import Resharder
 from specc.plan.schedule.actions import Action, Compute, Reshard, ShardedValue, StageSend
@@ -35,7 +35,8 @@ def schedule(
             if stage in stages[node]:
                 scheduler.compute(node, stage)
         for value in graph.outputs:
-            if stage == (stages[value.owner][-1] if value.owner else used[-1]):
+            producer = value.producer()
+            if stage == (stages[producer][-1] if producer else used[-1]):
                 outputs[value] = scheduler.output(value, stage)
     return scheduler.actions, scheduler.inputs, [outputs[value] for value in graph.outputs]
 
@@ -56,7 +57,7 @@ def _training(
     for node in (node for node in order if phases[node] is Phase.UPDATE):
         for stage in stages[node]:
             scheduler.compute(node, stage)
-    places = ((value, stage) for value in scheduler.graph.outputs for stage in stages.get(value.owner, used[-1:]))  # type: ignore[arg-type]
+    places = ((value, stage) for value in scheduler.graph.outputs for stage in stages.get(value.producer(), used[-1:]))  # type: ignore[arg-type]
     return list(itertools.starmap(scheduler.output, places))
 
 
@@ -66,7 +67,7 @@ def _lookups_first(graph: Graph, shardings: Shardings) -> list[Node]:
     lookups: list[Node] = []
     for node in graph.nodes if any(rule.lookup is not None for rule in shardings.rules.values()) else ():
         rule = shardings.rules[node]
-        if not late.isdisjoint(producers(node, graph)):
+        if not late.isdisjoint(predecessors(node, graph)):
             late.add(node)
         elif rule.is_shared(shardings.assignments[node]):
             late.add(node)
@@ -75,11 +76,11 @@ def _lookups_first(graph: Graph, shardings: Shardings) -> list[Node]:
         return graph.nodes
     early = set(lookups)
     for node, operands in shardings.carried.items():
-        waits = (it for it in producers(node, graph) if it in late)
-        if set(waits) <= early.intersection(node.input(index).owner for index in operands):
+        waits = (it for it in predecessors(node, graph) if it in late)
+        if set(waits) <= early.intersection(node.input(index).producer() for index in operands):
             early.add(node)
     for node in reversed(graph.nodes):
-        early.update(producers(node, graph) if node in early else ())
+        early.update(predecessors(node, graph) if node in early else ())
     return sorted(graph.nodes, key=lambda node: node not in early)
 
 
@@ -147,7 +148,7 @@ class _Scheduler:
         )
 
     def bring(self, value: Value, stage: int, reader: Node | None) -> None:
-        if value.owner is None:
+        if value.producer() is None:
             self.hold(ShardedValue(value, self.shardings.made(value), stage))
             return
         if value not in self.held or not value.dtype:
@@ -178,7 +179,7 @@ class _Scheduler:
         return next((layout for layout in available if not layout.partial), available[0].resolved)
 
     def output(self, value: Value, stage: int) -> ShardedValue:
-        if stage and value.owner is None:
+        if stage and value.producer() is None:
             self.bring_lengths([value], stage, None)
         layout = self.settled(value, stage)
         # A manifest can leave only one factor of a dimension without a size.

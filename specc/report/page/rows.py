@@ -70,7 +70,7 @@ class PageRows:
         for span in spans:
             if span.communication:
                 made = ShardedValue(held.value, span.communication.step.target, span.stage)
-                self._add_collective(span, action.reader or held.value.owner, [held, made])
+                self._add_collective(span, action.reader or held.value.producer(), [held, made])
                 held = made
         if held in self._makers:  # what is left is a local slice
             self._makers[action.target] = self._makers[held]
@@ -97,7 +97,7 @@ class PageRows:
         shardings = self.plan.shardings
 
         def setting(value: Value) -> object:
-            wanted = tuple(shardings.needed(*use) for use in value.readers) if value.rank else ()
+            wanted = tuple(shardings.needed(*use) for use in value.uses()) if value.rank else ()
             layouts = shardings.pinned(value), shardings.made(value), wanted
             return value.dims, value.dtype, kind_of(self.plan, value), value.from_weights, layouts
 

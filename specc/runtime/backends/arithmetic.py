@@ -7,10 +7,10 @@ import numpy as np
 
 from specc.errors import SpeccError
 from specc.ir.collectives import Collective
-from specc.ir.constant import Array
 from specc.layout.size import shape_text
 from specc.runtime.backend import HostValue
 from specc.runtime.schedule import Transfer
+from specc.source.constant import Array
 
 _REDUCERS: dict[str, np.ufunc] = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
 

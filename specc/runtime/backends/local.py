@@ -7,12 +7,12 @@ from typing import Any
 
 from specc.errors import SpeccError
 from specc.ir.collectives import Collective
-from specc.ir.constant import Array
 from specc.layout.size import shape_text
 from specc.runtime.backend import HostValue, Posted
 from specc.runtime.backends.arithmetic import check_operand, combined, outgoing
 from specc.runtime.backends.ort import to_host
 from specc.runtime.schedule import Schedule, Transfer
+from specc.source.constant import Array
 
 
 class LocalJob:

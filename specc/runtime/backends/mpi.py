@@ -21,11 +21,11 @@ from specc.errors import (
     internal_error,
     warn,
 )
-from specc.ir.constant import Array
 from specc.runtime.backend import HostValue
 from specc.runtime.backends.mpi_world import library, world
 from specc.runtime.backends.ort import usable_cores
 from specc.runtime.backends.wire import allocate, messages, outline
+from specc.source.constant import Array
 
 # The class that stands for each exit status.
 ERRORS = {kind.exit_status: kind for kind in (SpeccError, UsageError, OutsideError, UnprovedError, InternalError)}

@@ -15,7 +15,6 @@ import numpy as np
 
 from specc.errors import SpeccError
 from specc.ir.collectives import Collective
-from specc.ir.constant import Array
 from specc.layout.cut import piece_range
 from specc.runtime.backend import HostValue, Posted
 from specc.runtime.backends.arithmetic import check_operand, combined, outgoing, reduced
@@ -25,6 +24,7 @@ from specc.runtime.backends.ort import to_host
 from specc.runtime.backends.wire import allocate, is_last, memory, messages, outline
 from specc.runtime.schedule import Schedule, Transfer
 from specc.runtime.transfers import rehearse
+from specc.source.constant import Array
 
 _SMALL_BYTES = 1 << 14  # below it, one round of messages costs less than two rounds of fewer bytes
 _EAGER_TRIES = 2000  # before a rank that waits offers its core to others, which costs microseconds

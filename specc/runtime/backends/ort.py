@@ -13,18 +13,16 @@ from typing import Any
 import numpy as np
 import onnx
 import onnxruntime as ort
-from google.protobuf.message import DecodeError
 from onnx import TensorProto, numpy_helper
 
 from specc.bundle.arrays import is_custom
 from specc.errors import OutsideError, SpeccError
-from specc.ir.constant import Array, onnx_type, to_bytes
 from specc.ir.schema import parse_type
-from specc.ir.source.seeds import salt_seeds
-from specc.passes.widen import widen
-from specc.runtime.backend import Bound, Buffers, Call, HostValue, Stretch
-from specc.runtime.backends.huawei import with_plain_bodies
+from specc.runtime.backend import Bound, Buffers, Call, CopyRange, HostValue
+from specc.runtime.backends.portable import portable
 from specc.runtime.schedule import Segment, StoredWeight
+from specc.source.constant import Array, onnx_type, to_bytes
+from specc.source.seeds import salt_seeds
 
 CPU = "CPUExecutionProvider"
 
@@ -68,7 +66,7 @@ def provider_named(name: str | None) -> str:
 class OrtModel:
     """One session, which takes and gives values by position, of any type."""
 
-    def __init__(self, model: onnx.ModelProto | Path, folder: Path | None, settings: Settings, subject: str) -> None:
+    def __init__(self, model: onnx.ModelProto, folder: Path | None, settings: Settings, subject: str) -> None:
         self._subject, self._settings = subject, settings
         self._device = _DEVICES.get(settings.provider, "cpu")
         self.is_widened = False  # it computes in float32 what the model has in bfloat16
@@ -91,23 +89,17 @@ class OrtModel:
         )
         return twin
 
-    def _load(self, model: onnx.ModelProto | Path, folder: Path | None) -> Any:
+    def _load(self, model: onnx.ModelProto, folder: Path | None) -> Any:
         settings = self._settings
         provider = (settings.provider, {"device_id": settings.device} if self._device != "cpu" else {})
         options = _options(settings, folder)
         if settings.profiles:
             self._profiles = tempfile.TemporaryDirectory()
             options.enable_profiling, options.profile_file_prefix = True, f"{self._profiles.name}/profile"
-        stored = str(model) if isinstance(model, Path) else model.SerializeToString()
+        model, self.is_widened = portable(model, folder, settings.provider == CPU)
         try:
-            return ort.InferenceSession(stored, options, [provider], enable_fallback=0)
+            return ort.InferenceSession(model.SerializeToString(), options, [provider], enable_fallback=0)
         except Exception as error:  # onnxruntime's errors share no narrower base
-            other, folder = _editable(model), model.parent if isinstance(model, Path) else folder
-            if plain := with_plain_bodies(other, folder):
-                return self._load(plain, folder)
-            if not self.is_widened and settings.provider == CPU and widen(other):
-                self.is_widened = True
-                return self._load(other, folder)
             raise SpeccError(f"onnxruntime cannot load {self._subject}", _cause(error)) from None
 
     def _needs_binding(self) -> bool:
@@ -211,11 +203,11 @@ class OrtRunner:
         return model.given(list(map(self._weight, segment.weights)))
 
     def _session(self, segment: Segment) -> OrtModel:
-        model, settings = segment.model, replace(self._next_settings(), is_random=segment.is_random)
+        model, settings = segment.proto(), replace(self._next_settings(), is_random=segment.is_random)
         if segment.is_random and segment.salt is not None:
-            model = _editable(model)
+            model = copy.deepcopy(model)
             salt_seeds(model, segment.salt)
-        return OrtModel(model, None if isinstance(model, Path) else segment.folder, settings, segment.name)
+        return OrtModel(model, segment.folder, settings, segment.name)
 
     def _next_settings(self) -> Settings:
         """Each session has a thread pool of its own, and thousands of segments must not use up all threads."""
@@ -234,9 +226,9 @@ class OrtRunner:
             return tuple(value.shape())
         return value.shape if isinstance(value, np.ndarray) else None
 
-    def copy(self, target: Array, source: Any, stretches: Iterable[Stretch]) -> None:
+    def copy(self, target: Array, source: Any, ranges: Iterable[CopyRange]) -> None:
         written, read = target.reshape(-1), to_host(source).reshape(-1)
-        for start, first, length in stretches:
+        for start, first, length in ranges:
             written[start : start + length] = read[first : first + length]
 
     def wait(self) -> None:
@@ -254,15 +246,6 @@ def _placed(buffer: Array) -> tuple[str, int, int, tuple[int, ...], int]:
 def _bind_inputs(binding: Any, feeds: dict[str, Any]) -> None:
     for name, value in feeds.items():
         (binding.bind_cpu_input if isinstance(value, np.ndarray) else binding.bind_ortvalue_input)(name, value)
-
-
-def _editable(model: onnx.ModelProto | Path) -> onnx.ModelProto:
-    try:
-        return (
-            onnx.load(model, "protobuf", load_external_data=False) if isinstance(model, Path) else copy.deepcopy(model)
-        )
-    except (OSError, DecodeError):
-        return onnx.ModelProto()
 
 
 def to_host(value: Any) -> HostValue:

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from specc.bundle.read import DTYPES
-from specc.ir.constant import Array
 from specc.runtime.backend import HostValue
+from specc.source.constant import Array
 
 MESSAGE_BYTES = 1 << 30  # before version 4 of the standard, MPI counts a message's bytes in a 32-bit integer
 

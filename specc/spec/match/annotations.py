@@ -109,7 +109,7 @@ def targets(
 ) -> Sequence[Named]:
     """A module has several nodes. What says how to split it is meant for its linear layer, if it has one."""
     calls = [node for node in nodes if isinstance(node, Call)]
-    inside = dict.fromkeys(inner for call in calls for inner in call.body)
+    inside = dict.fromkeys(inner for call in calls for inner in graph.bodies[call])
     heirs = [heir for node in nodes for heir in graph.heirs.get(node, ())] if key in INHERITED else []
     live = [
         node for node in dict.fromkeys([*nodes, *inside, *heirs]) if isinstance(node, Node) and node in graph.position

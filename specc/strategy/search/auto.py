@@ -10,11 +10,11 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from specc.cost.hardware import Hardware
+from specc.cost.lengths import assumed_lengths, generating
 from specc.errors import Faults, SpeccError, SpeccWarning
 from specc.ir.batch import batch_of
 from specc.ir.collectives import Collective
 from specc.ir.graph import Graph
-from specc.ir.lengths import assumed_lengths, generating
 from specc.layout.mesh import Axis, Mesh, divisors
 from specc.plan.constraints.linear import Blocks
 from specc.plan.constraints.read import STAGE_AXIS, constrain
@@ -47,7 +47,7 @@ _MOST_REPAIRS = 4
 _Lead = Iterator[float]
 
 
-class Request(NamedTuple):
+class SearchRequest(NamedTuple):
     graph: Graph
     rules: Rules
     spec: Spec  # the user's
@@ -59,7 +59,7 @@ class Request(NamedTuple):
 
 
 class Search:
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: SearchRequest) -> None:
         self.request, self.deadline = request, time.monotonic() + request.seconds
         graph, rules, spec = request.graph, request.rules, request.spec
         self.given, self.blocks, faults = mesh_of(spec), Blocks(rules), Faults()

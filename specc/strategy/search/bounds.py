@@ -33,5 +33,5 @@ class Bounds:
 def _longest_path(seconds: dict[Node, float]) -> float:
     done: dict[Node | None, float] = {}
     for node, own in seconds.items():
-        done[node] = own + max((done.get(value.owner, 0) for value in node.operands), default=0)
+        done[node] = own + max((done.get(value.producer(), 0) for value in node.operands), default=0)
     return max(done.values(), default=0)

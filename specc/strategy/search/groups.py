@@ -6,24 +6,24 @@ from typing import NamedTuple
 
 import numpy as np
 
+from specc.cost.lengths import assumed_lengths, generating
 from specc.cost.work import WorkCounter
 from specc.ir.batch import batch_dimensions, batch_of
 from specc.ir.graph import Graph, Node, Value
-from specc.ir.lengths import assumed_lengths, generating
 from specc.layout.layout import Layout
 from specc.layout.size import Size, symbols
-from specc.plan.batch import independent_batch
 from specc.plan.candidates import LoopFactor, inner_factors, whole_loops
 from specc.plan.constraints.read import Constraints
 from specc.plan.constraints.regions import has_weight
 from specc.rules import Rules, slots
+from specc.rules.rows import independent_batch
 from specc.rules.rule import Rule
 
 _FEW_LEADERS = 48  # up to which nothing is tied
 _LONGEST_PERIOD = 400
 
 
-class Port(NamedTuple):
+class GroupSlot(NamedTuple):
     """An operand or result of a group's nodes, numbered along `reads + writes`."""
 
     group: "NodeGroup"
@@ -36,7 +36,7 @@ class NodeGroup:
 
     node: Node  # the first, which stands for all
     rule: Rule
-    followed: Port | None = None
+    followed: GroupSlot | None = None
     slot: int = 0
 
     def __post_init__(self) -> None:
@@ -47,8 +47,8 @@ class EdgeGroup(NamedTuple):
     """Values that are made and read alike."""
 
     value: Value  # the first, which stands for all
-    source: Port | None
-    readers: tuple[Port, ...]
+    source: GroupSlot | None
+    readers: tuple[GroupSlot, ...]
     is_output: bool
 
 
@@ -82,7 +82,7 @@ class NodeGroups:
         forwards = [node for node in followed if not node.results[0].from_weights]
         for node in forwards + [node for node in reversed(followed) if node.results[0].from_weights]:
             slot, neighbour, its_slot = followed[node]
-            key = (self._forms[node], slot, port := Port(groups[neighbour], its_slot))
+            key = (self._forms[node], slot, port := GroupSlot(groups[neighbour], its_slot))
             groups[node] = alike.get(key) or alike.setdefault(key, NodeGroup(node, self.rules[node], port, slot))
         return groups
 
@@ -92,8 +92,8 @@ class NodeGroups:
         if node in self.constraints.node_constraints or not rule.loops:
             return None
         if (made := node.results[0]).from_weights:  # it prepares a weight for its reader
-            is_private = len(node.results) == 1 == len(made.readers) and rule.results[0]
-            return (len(node.reads), *made.readers[0]) if is_private else None
+            is_private = len(node.results) == 1 == len(made.uses()) and rule.results[0]
+            return (len(node.reads), *made.uses()[0]) if is_private else None
         operands = [
             (self._counter.elements(Layout.replicated(value.rank), value.dims), slot, value)
             for slot, value, _ in slots(node, rule)
@@ -101,9 +101,9 @@ class NodeGroups:
         ]
         if self._heavy[self._forms[node]] or not operands:
             return None
-        _, slot, value = max(operands, key=lambda each: (each[0], self.graph.position.get(each[2].owner, -1)))  # type: ignore[arg-type]
+        _, slot, value = max(operands, key=lambda each: (each[0], self.graph.position.get(each[2].producer(), -1)))  # type: ignore[arg-type]
         # After a heavy node there may be a sum to resolve, and so a choice of where to scatter it.
-        if (maker := value.owner) is None or self._heavy[self._forms[maker]] or value in self.constraints.pins:
+        if (maker := value.producer()) is None or self._heavy[self._forms[maker]] or value in self.constraints.pins:
             return None
         return slot, maker, maker.slot(value)
 
@@ -114,9 +114,9 @@ class NodeGroups:
         for value in dict.fromkeys(value for node in self.graph.nodes for value in (*node.operands, *node.results)):
             if value.known is not None and value not in self.constraints.pins:
                 continue
-            maker = value.owner
-            source = Port(self.of[maker], maker.slot(value)) if maker else None
-            ports = {Port(self.of[node], operand) for node, operand in value.readers}
+            maker = value.producer()
+            source = GroupSlot(self.of[maker], maker.slot(value)) if maker else None
+            ports = {GroupSlot(self.of[node], operand) for node, operand in value.uses()}
             readers = tuple(sorted(ports, key=lambda port: (order[port.group], port.slot)))
             pin = self.constraints.pins.get(value)
             key = (source, readers, value in outputs, pin and pin[:2])

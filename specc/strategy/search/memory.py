@@ -9,7 +9,7 @@ import numpy as np
 from specc.cost.work import WorkCounter
 from specc.layout.layout import Layout
 from specc.rules import Rules, partial_dtype
-from specc.strategy.search.groups import EdgeGroup, Port
+from specc.strategy.search.groups import EdgeGroup, GroupSlot
 from specc.strategy.search.integer_program import TOLERANCE, Event, IntegerProgram, Solution
 from specc.strategy.search.usage import Moment, Usage
 
@@ -26,10 +26,10 @@ class Memory:
         self.peak = program.column(math.inf)
         self.stored: list[tuple[EdgeGroup, Layouts]] = []  # weights
         self.made: dict[EdgeGroup, Layouts] = {}  # activations
-        self.copies: dict[tuple[EdgeGroup, Port], list[_Part]] = {}  # what a change of layout makes for a reader
+        self.copies: dict[tuple[EdgeGroup, GroupSlot], list[_Part]] = {}  # what a change of layout makes for a reader
         self._rows: list[tuple[_Row, _Row]] = []
 
-    def bound(self, wanted: Callable[[Port], Layouts]) -> None:
+    def bound(self, wanted: Callable[[GroupSlot], Layouts]) -> None:
         for stage, moments in enumerate(self.usage.moments):
             weights = self._row([(edge, layouts, self.usage.values[edge][stage]) for edge, layouts in self.stored])
             total = self.program.column(math.inf)
@@ -38,12 +38,12 @@ class Memory:
                 self.program.at_most({**(live := self._row(parts)), total: 1}, self.peak)
                 self._rows.append((weights, live))
 
-    def _live(self, moment: Moment, wanted: Callable[[Port], Layouts]) -> Iterator[list[_Part]]:
+    def _live(self, moment: Moment, wanted: Callable[[GroupSlot], Layouts]) -> Iterator[list[_Part]]:
         """What is live as each operand changes its layout in turn, and then as the node runs."""
         others: list[_Part] = [(edge, self.made[edge], count) for edge, count in moment.others]
         ending = {slot: edge for slot, edge, is_last in moment.operands if is_last}
         for slot, edge, is_last in moment.operands:
-            port = Port(moment.group, slot)
+            port = GroupSlot(moment.group, slot)
             copies = self.copies.get((edge, port), [])
             if copies and is_last:
                 yield [*others, *((each, self.made[each], 1) for each in ending.values()), *copies]

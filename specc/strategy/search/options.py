@@ -7,7 +7,7 @@ from specc.layout.mesh import Axis
 from specc.plan.candidates import assignments
 from specc.plan.cost import CostModel
 from specc.rules.rule import splittable_kinds
-from specc.strategy.search.groups import NodeGroup, NodeGroups, Port
+from specc.strategy.search.groups import GroupSlot, NodeGroup, NodeGroups
 
 
 class Options:
@@ -33,7 +33,7 @@ class Options:
         rule, layouts = group.rule, self.layouts(group.followed)
         return [rule.taking(rule.unsplit, group.slot, layout.resolved, self._kinds) for layout in layouts]
 
-    def layouts(self, port: Port) -> list[Layout]:
+    def layouts(self, port: GroupSlot) -> list[Layout]:
         """As the nodes read that operand, or make that result, under each option."""
         (group, slot), rule = port, port.group.rule
         value, own = (group.node.reads + group.node.writes)[slot], self.assignments[group]

@@ -14,7 +14,7 @@ from specc.layout.layout import Layout
 from specc.layout.mesh import Axis
 from specc.spec.match.layouts import ValueConstraint
 from specc.strategy.search.changes import Changes, spread
-from specc.strategy.search.groups import EdgeGroup, NodeGroup, Port
+from specc.strategy.search.groups import EdgeGroup, GroupSlot, NodeGroup
 from specc.strategy.search.integer_program import Event, IntegerProgram, Solution
 from specc.strategy.search.memory import Layouts, Memory
 from specc.strategy.search.options import Options
@@ -93,7 +93,7 @@ class Problem:
         self.options.keep(kept)
         return choices
 
-    def _at(self, port: Port) -> Layouts:
+    def _at(self, port: GroupSlot) -> Layouts:
         columns = self._choices[port.group.leader]
         return _grouped(zip(self.options.layouts(port), ((column,) for column in columns), strict=True))
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from specc.ir.graph import Node, Value
+from specc.ir.graph import Node, Value, producers
 from specc.strategy.search.groups import EdgeGroup, NodeGroup, NodeGroups
 
 PerStage = NDArray[np.float64]
@@ -36,8 +36,8 @@ class Usage:
             for stage in own:
                 self.nodes[groups.of[node]][stage] += 1
         for value, edge in groups.edges.items():
-            holders = list(stages[value.owner]) if value.owner else []
-            for stage in sorted({stage for use in value.readers for stage in stages[use.node]} or holders[-1:]):
+            holders = [stage for node in producers([value]) for stage in stages[node]]
+            for stage in sorted({stage for use in value.uses() for stage in stages[use.node]} or holders[-1:]):
                 self.values[edge][stage] += 1
                 if holders and stage not in holders:
                     self.sent[edge][holders[-1]] += 1
@@ -85,10 +85,10 @@ class Usage:
         for position, node in enumerate(nodes):
             for value in (*node.operands, *node.results):
                 if not value.is_fixed:
-                    born.setdefault(value, position if value.owner else 0)
+                    born.setdefault(value, position if value.producer() else 0)
                     last[value] = position
         for value in born:
-            is_sent = value.owner and any(self.stages[use.node][-1] > stage for use in value.readers)
-            if self.groups.edges[value].is_output or (is_sent and self.stages[value.owner][-1] <= stage):  # type: ignore[index]
+            is_sent = value.producer() and any(self.stages[use.node][-1] > stage for use in value.uses())
+            if self.groups.edges[value].is_output or (is_sent and self.stages[value.producer()][-1] <= stage):  # type: ignore[index]
                 last[value] = len(nodes)
         return born, last

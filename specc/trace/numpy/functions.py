@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from specc.ir.constant import Array
 from specc.layout.size import Polynomial, is_static
+from specc.source.constant import Array
 from specc.trace.kernels import computed
 from specc.trace.lengths import broadcast_shapes, fixed, refuse_zero, shape_by
 from specc.trace.operand import traces, unsupported

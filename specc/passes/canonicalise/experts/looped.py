@@ -9,8 +9,8 @@ import numpy as np
 
 from specc.ir.builder import Builder
 from specc.ir.derived import ConstantStack
-from specc.ir.graph import Graph, Node, Value
-from specc.ir.write import write_attributes
+from specc.ir.graph import Graph, Node, Value, producers
+from specc.ir.write_node import write_attributes
 from specc.layout.size import Symbol, as_size
 from specc.passes.canonicalise.experts.block import finished, is_unannotated, rewrite_blocks, write_experts
 from specc.passes.rewrite import Editor
@@ -21,8 +21,10 @@ def stack_looped(graph: Graph) -> bool:
     for step in filter(_is_step, graph.nodes):
         if (expert := _Expert.ending_at(step)) is not None:
             total = step.input()
-            earlier = runs.get(total.owner) if len(total.readers) == 1 and not total.is_graph_output() else None
-            runs[step] = [*runs.pop(total.owner), expert] if earlier and earlier[0].form == expert.form else [expert]
+            earlier = runs.get(total.producer()) if len(total.uses()) == 1 and not total.is_graph_output() else None
+            runs[step] = (
+                [*runs.pop(total.producer()), expert] if earlier and earlier[0].form == expert.form else [expert]
+            )
     return rewrite_blocks(graph, lambda emit, node: _stacked(emit, run) if len(run := runs.get(node, [])) > 1 else None)
 
 
@@ -34,16 +36,16 @@ def _is_step(node: Node) -> bool:
 def _private_nodes(step: Node) -> set[Node]:
     """The step, and the nodes whose results go only into what it adds."""
     found, position = {step}, step.graph.position
-    pending = [-position[value.owner] for value in step.operands[1:] if value.owner]
+    pending = [-position[node] for node in producers(step.operands[1:])]
     heapq.heapify(pending)
     while pending:
         node = step.graph.nodes[-heapq.heappop(pending)]
-        uses = [use for value in node.results for use in value.readers]
+        uses = [use for value in node.results for use in value.uses()]
         is_private = all(use.node in found and use != (step, 0) for use in uses)
         if node not in found and is_private and not any(value.is_graph_output() for value in node.results):
             found.add(node)
-            for owner in (value.owner for value in node.operands if value.owner):
-                heapq.heappush(pending, -position[owner])
+            for producer in producers(node.operands):
+                heapq.heappush(pending, -position[producer])
     return found
 
 
@@ -75,9 +77,9 @@ class _Expert:
         return outputs[0]
 
     def _read(self, value: Value) -> str:
-        if value.owner and value.owner in self.nodes:
+        if (node := value.producer()) and node in self.nodes:
             if value not in self._names:
-                self._write(value.owner)
+                self._write(node)
             return self._names[value]
         if value.constant and value not in self.step.graph.defaults:
             self.constants[name := self.emit.fresh("weight")] = value
@@ -86,7 +88,7 @@ class _Expert:
 
     def _length(self, atom: Symbol) -> str:
         value, dim = self.step.graph.origins[atom]
-        return self.emit.length_of(self._read(value), dim) if value.owner in self.nodes else self._share(atom)
+        return self.emit.length_of(self._read(value), dim) if value.producer() in self.nodes else self._share(atom)
 
     def _share(self, outer: Value | Symbol) -> str:
         return self.shared.setdefault(outer, f"shared{len(self.shared)}")

@@ -2,12 +2,13 @@
 
 import numpy as np
 
+from specc.errors import UnsupportedError
 from specc.ir.builder import Builder
-from specc.ir.graph import Graph, Node, Value
+from specc.ir.graph import Graph, Node, Value, made_by, producers
 from specc.ir.schema import BROADCASTING, UNARY
 from specc.ir.weights import is_row_lookup, picks_experts
-from specc.ir.write import write_attributes
-from specc.layout.size import UndecidableError, evaluate, is_static
+from specc.ir.write_node import write_attributes
+from specc.layout.size import evaluate, is_static
 from specc.passes.canonicalise.experts.block import finished, is_unannotated, rewrite_blocks, write_experts
 from specc.passes.rewrite import Editor
 
@@ -29,8 +30,8 @@ def group_picked(graph: Graph) -> bool:
 def _numbers(pick: Node) -> Value:
     """The experts' numbers, without the dimension that GatherND needs after them."""
     indices = pick.input(1)
-    is_wrapped = pick.op == "GatherND" and indices.owner and indices.owner.op in ("Reshape", "Unsqueeze")
-    inner = indices.owner.input() if indices.owner and is_wrapped else indices
+    wrapper = made_by(indices, "Reshape", "Unsqueeze") if pick.op == "GatherND" else None
+    inner = wrapper.input() if wrapper else indices
     return inner if inner.dims == indices.dims[:-1] else indices
 
 
@@ -45,14 +46,14 @@ class _Block:
         users = (node for node in reached if not self.weights.isdisjoint(node.operands))
         nodes = sorted(users, key=self.graph.position.__getitem__)[-1:]
         for node in nodes:
-            nodes += [it.owner for it in node.operands if it.owner and it.owner in reached and it.owner not in nodes]
+            nodes += [it for it in producers(node.operands) if it in reached and it not in nodes]
         self.nodes = sorted(nodes, key=self.graph.position.__getitem__)
 
     def _reached(self) -> set[Node]:
         reached: set[Node] = set()
         values = [pick.output() for pick in self.picks]
         for value in values:
-            for node in (node for node, _ in value.readers if node not in reached and self._keeps_tokens(node)):
+            for node in (node for node, _ in value.uses() if node not in reached and self._keeps_tokens(node)):
                 reached.add(node)
                 self.weights.update(it for it in node.results if it.is_weight)
                 values += node.results
@@ -76,7 +77,7 @@ class _Block:
         rank = max(node.input().rank, node.output().rank)
         try:
             axes = [node.axis()] if node.op == "Split" else node.parameter("axes") or [0]
-        except UndecidableError:
+        except UnsupportedError:
             return False
         is_settled = all(value.constant for value in node.operands[1:])
         return is_settled and all(axis % rank >= len(self.tokens) for axis in axes)
@@ -93,8 +94,8 @@ class _Block:
             and len(self.nodes[-1].results) == 1
             and not self.nodes[-1].output().is_weight
             and len({pick.input().dims[0] for pick in self.picks}) == 1
-            and all(use.node in self.nodes and not it.is_graph_output() for it in inner for use in it.readers)
-            and all(it.rank == node.output().rank for it in inner for node, _ in it.readers if node.op in _ALIGNING)
+            and all(use.node in self.nodes and not it.is_graph_output() for it in inner for use in it.uses())
+            and all(it.rank == node.output().rank for it in inner for node, _ in it.uses() if node.op in _ALIGNING)
             and is_unannotated(self.graph, [*self.picks, *self.nodes])
         )
 

@@ -1,1 +1,0 @@
-"""The user's model as a file: opening it, bounding its size, and hashing it."""

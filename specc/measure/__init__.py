@@ -1,0 +1,1 @@
+"""Measuring speed: of a bundle, and of the hardware that it runs on."""

@@ -1,0 +1,65 @@
+"""State that stays on the ranks between calls: a session's carried outputs, a KV cache, or a trainer's weights."""
+
+import copy
+from collections.abc import Iterable, Mapping
+from typing import Generic, NamedTuple
+
+import numpy as np
+
+from specc.bundle.ports import take
+from specc.runtime.backend import Backend, HostValue, Value
+from specc.runtime.executor import RankValues, Replay
+from specc.runtime.loaded import Holders, LoadedProgram, whole_of
+from specc.source.constant import Array
+
+
+class ShardedTensor(NamedTuple, Generic[Value]):
+    """A tensor in pieces. `holders` covers all ranks, and `pieces` only those of this process."""
+
+    holders: Holders
+    pieces: Mapping[int, Value]
+
+
+class ShardedState(Generic[Value]):
+    """Tensors that stay on their ranks, under the names of the inputs that they feed.
+
+    `carry` maps each output that updates the state to its input. All processes make the same calls.
+    """
+
+    def __init__(self, backend: Backend[Value], carry: Mapping[str, str]) -> None:
+        self._backend, self.carry = backend, carry
+        self.tensors: dict[str, ShardedTensor[Value]] = {}
+
+    def put(self, name: str, whole: Array, holders: Holders, ranks: Iterable[int]) -> None:
+        """Gives each of these ranks its own copy of its part of a tensor."""
+        parts = {rank: np.array(take(name, whole, holders[rank]), order="C") for rank in ranks if rank in holders}
+        pieces = {rank: self._backend.runner.to_device(part) for rank, part in parts.items()}
+        self.tensors[name] = ShardedTensor(holders, pieces)
+
+    def fetch(self, name: str) -> HostValue:
+        """Returns a copy of the whole tensor, in every process."""
+        holders, pieces = self.tensors[name]
+        return copy.deepcopy(whole_of(self._backend, name, holders, pieces))
+
+    def run(
+        self, loaded: LoadedProgram[Value], feeds: Mapping[str, HostValue], replay: Replay[Value]
+    ) -> RankValues[Value]:
+        """Runs one call and returns the ranks' outputs. A feed takes the place of the state that has its name.
+
+        If the call fails, the state stays as it was.
+        """
+        held = {name: tensor for name, tensor in self.tensors.items() if name not in feeds}
+        moved = {name: self.fetch(name) for name, tensor in held.items() if not loaded.stays(tensor.holders, name)}
+        values, runner = loaded.scatter({**feeds, **moved}), self._backend.runner
+        for name in held.keys() - moved.keys():
+            for rank in values.keys() & loaded.consumers.get(name, {}).keys():
+                values[rank][name] = held[name].pieces[rank]
+        replay.run(values)
+        if self.carry:
+            runner.wait()  # which raises if the call has failed
+        for output, name in self.carry.items():
+            pieces = {rank: values[rank][output] for rank in values if rank in loaded.producers[output]}
+            if output in feeds:  # it may be the caller's own array
+                pieces = {rank: runner.to_device(copy.deepcopy(runner.to_host(it))) for rank, it in pieces.items()}
+            self.tensors[name] = ShardedTensor(loaded.producers[output], pieces)
+        return values

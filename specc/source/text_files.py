@@ -1,0 +1,91 @@
+"""A decoder's tokenizer, chat template and settings, as Hugging Face and onnxruntime-genai keep them."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from specc.errors import SpeccError
+from specc.files import PathLike, real_path
+from specc.source.hub import HUB, download_present
+
+TOKENIZER = "tokenizer.json"
+_OF_THE_TOKENIZER = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
+_OF_THE_MODEL = ("generation_config.json", "genai_config.json", "config.json")
+TEXT_FILES = (TOKENIZER, *_OF_THE_TOKENIZER, *_OF_THE_MODEL)
+
+_KEYS_OF_A_MODEL = ("model_type", "architectures", "vocab_size", "eos_token_id")
+
+TextFiles = dict[str, Path]
+
+
+def files_in(folder: Path) -> TextFiles:
+    return {name: folder / name for name in TEXT_FILES if (folder / name).is_file()}
+
+
+def files_beside(model: Path) -> TextFiles:
+    """Returns the text files in the model's folder, and the others at the root of its repository.
+
+    A repository is a snapshot in the hub's cache, or the folder above an `onnx/` that has no tokenizer itself.
+    """
+    folder = real_path(model.parent)
+    own, places = files_in(folder), [folder]
+    if snapshot := next(filter(_is_snapshot, (folder, *folder.parents)), None):
+        own, places = files_in(snapshot) | own, [snapshot, snapshot.parent.parent / "blobs"]
+    elif folder.name == "onnx" and own.keys().isdisjoint((TOKENIZER, "genai_config.json")):
+        above = _files_of_a_model(folder.parent)
+        if TOKENIZER in above or "config.json" in above:
+            own, places = above | own, [folder.parent]
+    for file in own.values():
+        if not any(real_path(file).is_relative_to(real_path(place)) for place in places):
+            raise SpeccError("this link leads outside the model's folder", "put a copy in its place", place=str(file))
+    return own
+
+
+def with_tokenizer(files: TextFiles, place: PathLike | None) -> TextFiles:
+    """Replaces the tokenizer among a model's `files` by the one at `place`: a file, a folder or a repository.
+
+    The settings at `place` count only if the model has none of its own.
+    """
+    if place is None:
+        return files
+    is_remote = isinstance(place, str) and place.startswith(HUB)
+    path = download_present(os.fspath(place), TEXT_FILES) if is_remote else Path(place)
+    given = _files_of_a_model(path.parent) | {TOKENIZER: path} if path.is_file() else _files_of_a_model(path)
+    if TOKENIZER not in given:
+        cause = f"this holds no {TOKENIZER}" if path.is_dir() else "there is no such file or folder"
+        raise SpeccError(f"there is no tokenizer here: {cause}", place=os.fspath(place))
+    settings = {name: files[name] for name in _OF_THE_MODEL if name in files}
+    return {name: file for name, file in given.items() if not settings or name not in _OF_THE_MODEL} | settings
+
+
+def read_text(files: TextFiles, name: str) -> str:
+    try:
+        return files[name].read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise SpeccError(f"cannot read this: {error}", place=str(files[name])) from None
+
+
+def read_json(files: TextFiles, name: str) -> dict[str, Any]:
+    """Returns the fields of a JSON file, and none if there is no such file."""
+    try:
+        fields = json.loads(read_text(files, name)) if name in files else {}
+    except (ValueError, RecursionError) as error:
+        raise SpeccError("this is not JSON, or it is cut short", str(error), place=str(files[name])) from None
+    return fields if isinstance(fields, dict) else {}
+
+
+def _is_snapshot(folder: Path) -> bool:
+    return folder.parent.name == "snapshots" and folder.parent.parent.name.startswith("models--")
+
+
+def _files_of_a_model(folder: Path) -> TextFiles:
+    """Returns the text files of a folder that may hold anything. Many programs name their file `config.json`."""
+    files = files_in(folder)
+    try:
+        config = read_json(files, "config.json")
+    except SpeccError:
+        config = {}
+    if config.keys().isdisjoint(_KEYS_OF_A_MODEL):
+        files.pop("config.json", None)
+    return files

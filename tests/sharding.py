@@ -1,5 +1,6 @@
 """Compiles a graph written in ONNX text, checks its numbers, and tells which collectives it took."""
 
+import re
 import tempfile
 from collections import Counter
 from pathlib import Path
@@ -11,6 +12,9 @@ from onnx import helper, numpy_helper
 
 import specc
 from specc.source.model import open_model
+
+# The doubts of a test whose inputs are empty, or whose outputs are constant, on purpose. Its numbers were still equal.
+BLANK = "have no rows|is constant, empty or NaN"
 
 
 class Sharded(NamedTuple):
@@ -53,15 +57,15 @@ def feeds_for(source, lengths=None, **given):
     return feeds
 
 
-def assert_equal(bundle, source, feeds, **options):
-    """Fails unless every output is within the tolerance on `feeds`. Those may be empty, or give constant outputs."""
+def assert_equal(bundle, source, feeds, unproved=None, **options):
+    """Fails unless `verify` proves every output on `feeds`, apart from doubts that match the pattern `unproved`."""
     try:
         specc.verify(bundle, source, feeds, **options)
     except specc.UnprovedError as error:
-        assert error.verification.error <= error.verification.tolerance, error
+        assert unproved and all(re.search(unproved, doubt) for doubt in error.verification.unproved), error
 
 
-def shard(source, feeds=None, **options):
+def shard(source, feeds=None, unproved=None, **options):
     """Fails unless every rank's graph is valid and every replica of every output equals the source's."""
     with tempfile.TemporaryDirectory() as folder:
         bundle = specc.compile(source, Path(folder, "bundle"), **options)
@@ -69,16 +73,18 @@ def shard(source, feeds=None, **options):
         for path in paths:
             onnx.checker.check_model(path)
         for each in feeds if isinstance(feeds, list) else [feeds_for(source) if feeds is None else feeds]:
-            assert_equal(bundle, source, each)
+            assert_equal(bundle, source, each, unproved)
         ranks = [onnx.load(path, load_external_data=False) for path in paths]
     counts = [Counter(node.op_type for node in rank.graph.node if node.domain == "ai.specc") for rank in ranks]
     share = max(map(_stored_elements, ranks)) / max(_stored_elements(open_model(source).proto), 1)
     return Sharded(bundle.plan, dict(max(counts, key=Counter.total)), ranks, share)
 
 
-def split(source, mesh, feeds=None, **tensors):
+def split(source, mesh, feeds=None, unproved=None, **tensors):
     """`shard` with layouts for tensors. A number for `mesh` is the size of one axis, `d`."""
-    return shard(source, feeds, spec={"mesh": {"d": mesh} if isinstance(mesh, int) else mesh, "tensors": tensors})
+    return shard(
+        source, feeds, unproved, spec={"mesh": {"d": mesh} if isinstance(mesh, int) else mesh, "tensors": tensors}
+    )
 
 
 def _stored_elements(proto):

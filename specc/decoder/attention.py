@@ -23,6 +23,7 @@ from specc.passes.fold import fold_constants, remove_dead_nodes
 from specc.passes.fuse.heads import by_head, by_token
 from specc.passes.rewrite import Editor, rewrite, scalar_of
 from specc.schemas.bundle_pb2 import Decoder
+from specc.source.constant import Array
 
 _MOVES = (*REARRANGING, "Cast", "Expand", "Tile")
 _HIDING = -1e4  # the least negative number that exporters hide a key with
@@ -74,7 +75,7 @@ class _Fuser:
     def _fused(self, emit: Editor, node: Node, mask: Value) -> str:
         """`node` multiplies the probabilities by the values."""
         scores = _Scores()
-        product = self._product(_softmax_of(node.input()).input(), scores)
+        product = self._product(self._softmax(node.input()).input(), scores)
         keys, values = _unscaled(product.input(1), scores, _MOVES), _unmoved(node.input(1))
         query = _unscaled(product.input(), scores, () if product.input().rank == 4 else _MOVES)
         (past_key, key), (past_value, value) = self._parts(keys), self._parts(values)
@@ -104,6 +105,18 @@ class _Fuser:
         self.presents |= shared
         return fused
 
+    def _softmax(self, probabilities: Value) -> Node:
+        """Exporters put zeros in a row that sees no key, which under a causal mask no row is."""
+        value = _unmoved(probabilities)
+        if where := made_by(value, "Where"):
+            condition, value = where.input(0), where.input(2)
+            is_test_for_nan = (test := made_by(condition, "IsNaN")) and test.input() is value
+            if not is_test_for_nan and self._last_row(condition).any():
+                raise UnsupportedError
+        if (softmax := made_by(_unmoved(value), "Softmax")) is None:
+            raise UnsupportedError
+        return softmax
+
     def _product(self, value: Value, scores: _Scores) -> Node:
         """Goes back from the softmax to the product of queries and keys, and notes in `scores` what lies between."""
         while node := made_by(value := _unscaled(value, scores, _MOVES), "Add", "Tanh", "Where"):
@@ -130,13 +143,17 @@ class _Fuser:
             raise UnsupportedError
         return node.input(0), node.input(1)
 
+    def _last_row(self, mask: Value) -> Array:
+        """Returns the mask of the longest text's last token, which has a key at every distance."""
+        if mask in self._place_dependent:
+            raise UnsupportedError
+        return self._trials.value_of(mask, CallSize(1, 1, self._longest - 1))
+
     def _window(self, masks: Sequence[_Mask]) -> int:
-        """Returns how many tokens each one sees, or -1 for all. The longest text's last token meets every distance."""
+        """Returns how many tokens each one sees, or -1 for all."""
         seen = np.ones(self._longest, bool)
         for mask in masks:
-            if mask.value in self._place_dependent:
-                raise UnsupportedError
-            found = self._trials.value_of(mask.value, CallSize(1, 1, self._longest - 1))
+            found = self._last_row(mask.value)
             rows = found.reshape(-1, *found.shape[-1:] or [1])
             shown = rows == 0 if mask.hides is None else rows != mask.hides
             is_biased = mask.hides is None and not (rows[~shown].astype(np.float64) * mask.scale <= _HIDING).all()
@@ -166,16 +183,6 @@ def _unscaled(value: Value, scores: _Scores, moves: Sequence[str]) -> Value:
         else:
             break
     return value
-
-
-def _softmax_of(probabilities: Value) -> Node:
-    """PyTorch's softmax gives zeros for a row that sees no key, which under a causal mask no row is."""
-    value = _unmoved(probabilities)
-    if (where := made_by(value, "Where")) and (test := made_by(where.input(), "IsNaN")):
-        value = test.input() if test.input() is where.input(2) else value
-    if (softmax := made_by(_unmoved(value), "Softmax")) is None:
-        raise UnsupportedError
-    return softmax
 
 
 def _lengths(emit: Editor, mask: Value) -> list[str]:

@@ -59,8 +59,8 @@ def _last_offsets(emit: Editor, new: str) -> str:
     return emit.op("Sub", new, emit.op("Cast", emit.op("Greater", new, emit.constant(0, INDEX)), to=INDEX))
 
 
-def _indices(emit: Editor, count: Size, stride: Size = 1) -> str:
-    return emit.op("Cast", emit.op("Range", emit.scalar(0), emit.scalar(count * stride), emit.scalar(stride)), to=INDEX)
+def _indices(emit: Editor, count: Size) -> str:
+    return emit.op("Cast", emit.op("Range", emit.scalar(0), emit.scalar(count), emit.scalar(1)), to=INDEX)
 
 
 def _add_span(graph: Graph, old: Decoder, step: Bundle) -> None:
@@ -125,7 +125,8 @@ def _compute_positions(graph: Graph, old: Decoder, span: str) -> None:
 
 def _last_new_token(span: str, emit: Editor, x: Value) -> str:
     rows, width, features = x.dims
-    firsts = emit.op("Unsqueeze", _indices(emit, rows, width), axes=[1])
+    firsts = emit.op("Mul", _indices(emit, rows), emit.op("Cast", emit.scalar(width), to=INDEX))
+    firsts = emit.op("Unsqueeze", firsts, axes=[1])
     lasts = emit.op("Add", firsts, _last_offsets(emit, cached_and_new(emit, span)[1]))
     return emit.op("Gather", emit.reshape(x.name, [rows * width, features]), lasts)
 

@@ -98,7 +98,8 @@ class Runner(ABC):
     def _logits(self, own: Any, rows: Array, ids: Array, count: int) -> Logits:
         """Fetches a rank's logits. Only the best leave the device, where a package has ranked `count` or more."""
         runner, decoder = self._backend.runner, self._decoder
-        if decoder.best_scores in own and min(count, len(ids)) <= (runner.shape(own[decoder.best_scores]) or [0])[-1]:
+        ranked = (runner.shape(own[decoder.best_scores]) or [0])[-1] if decoder.best_scores in own else 0
+        if ranked and count <= self._interface.vocabulary and min(count, len(ids)) <= ranked:
             scores, ids = runner.to_host(own[decoder.best_scores]), ids[runner.to_host(own[decoder.best_places])]
         else:
             scores = runner.to_host(own[decoder.logits])
@@ -211,7 +212,8 @@ class _ReplacingRunner(Runner):
         # GroupQueryAttention adds several tokens to a cache that has some only if it has a single row.
         if self._decoder.counts_tokens and not decoder.interface.has_one_row_a_rank:
             self.limits = self.limits._replace(chunk=decoder.longest)
-        self.slots, self._states = slots, dict[tuple[int, range], ShardedState[Any]]()
+        self.slots = self.limits.banks if decoder.interface.is_package else slots  # as `export` has counted them
+        self._states: dict[tuple[int, range], ShardedState[Any]] = {}
 
     def _call(self, step: Step) -> RankValues[Any]:
         (cached,), (new,), slot = step.cached, step.new, (step.bank, step.places)
@@ -220,7 +222,7 @@ class _ReplacingRunner(Runner):
             loaded, width = self._programs[variant.number], variant.new or len(new)
             if not cached:
                 self._states[slot] = self._empty_state(loaded, {it.present: it.past for it in self._decoder.caches})
-            if variant.past is not None:
+            elif variant.past is not None:
                 self._fit(self._states[slot], loaded.manifest)
             feeds = source_feeds(loaded.manifest, np.array([new[:width]] * self._batch), cached)
             values = self._states[slot].run(loaded, feeds, loaded.replay(self._lengths(feeds[self._decoder.tokens])))

@@ -87,12 +87,13 @@ class GraphReader:
     def nodes(self, protos: Sequence[onnx.NodeProto]) -> list[Node]:
         """In an order that can run. ONNX asks for that order, but onnxruntime does not, so models lack it."""
         results = [[self.define(name) if name else None for name in proto.output] for proto in protos]
-        nodes = []
+        nodes, named = [], {proto.name: 0 for proto in protos}
         for index, (proto, writes) in enumerate(zip(protos, results, strict=True)):
             if proto.op_type == "Constant" and len(proto.attribute) == len(writes) == 1 and writes[0]:
                 writes[0].store(self.constant(proto.attribute[0]))
             else:
-                nodes.append(self.node(proto, self.rename(proto.name or f"{proto.op_type}_{index}"), writes))
+                name = proto.name or fresh(named, f"{proto.op_type}_{index}")
+                nodes.append(self.node(proto, self.rename(name), writes))
         return nodes if _is_sorted(nodes) else _sorted(nodes)
 
     def node(self, proto: onnx.NodeProto, name: str, writes: Sequence[Value | None]) -> Node:

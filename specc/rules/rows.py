@@ -120,5 +120,5 @@ def _assignment(node: Node, rule: Rule, batch: Size, layouts: Mapping[Value, Lay
 def pools_over(rule: Rule, is_along: Callable[[Size], bool]) -> bool:
     """Tells whether the node reduces, or takes statistics, over a loop whose length `is_along` accepts."""
     loops = [index for index, loop in enumerate(rule.loops) if is_along(loop.size)]
-    is_reduced = any(rule.loops[index].kind is Kind.REDUCED for index in loops)
+    is_reduced = not rule.moves and any(rule.loops[index].kind is Kind.REDUCED for index in loops)
     return is_reduced or any(index not in exchange.tensor.loops for exchange in rule.exchanges for index in loops)

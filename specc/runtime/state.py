@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterable, Mapping
-from typing import Generic, NamedTuple
+from typing import Any, Generic, NamedTuple
 
 import numpy as np
 
@@ -13,11 +13,11 @@ from specc.runtime.loaded import Holders, LoadedProgram, whole_of
 from specc.source.constant import Array
 
 
-class ShardedTensor(NamedTuple, Generic[Value]):
+class ShardedTensor(NamedTuple):
     """A tensor in pieces. `holders` covers all ranks, and `pieces` only those of this process."""
 
     holders: Holders
-    pieces: Mapping[int, Value]
+    pieces: dict[int, Any]  # arrays, or what the backend keeps on its device
 
 
 class ShardedState(Generic[Value]):
@@ -28,13 +28,12 @@ class ShardedState(Generic[Value]):
 
     def __init__(self, backend: Backend[Value], carry: Mapping[str, str]) -> None:
         self._backend, self.carry = backend, carry
-        self.tensors: dict[str, ShardedTensor[Value]] = {}
+        self.tensors: dict[str, ShardedTensor] = {}
 
     def put(self, name: str, whole: Array, holders: Holders, ranks: Iterable[int]) -> None:
-        """Gives each of these ranks its own copy of its part of a tensor."""
+        """Gives each of these ranks its own copy of its part of a tensor, which goes to the device in the next call."""
         parts = {rank: np.array(take(name, whole, holders[rank]), order="C") for rank in ranks if rank in holders}
-        pieces = {rank: self._backend.runner.to_device(part) for rank, part in parts.items()}
-        self.tensors[name] = ShardedTensor(holders, pieces)
+        self.tensors[name] = ShardedTensor(holders, parts)
 
     def fetch(self, name: str) -> HostValue:
         """Returns a copy of the whole tensor, in every process."""
@@ -53,7 +52,9 @@ class ShardedState(Generic[Value]):
         values, runner = loaded.scatter({**feeds, **moved}), self._backend.runner
         for name in held.keys() - moved.keys():
             for rank in values.keys() & loaded.consumers.get(name, {}).keys():
-                values[rank][name] = held[name].pieces[rank]
+                if isinstance(piece := held[name].pieces[rank], np.ndarray):
+                    piece = held[name].pieces[rank] = runner.to_device(piece)
+                values[rank][name] = piece
         replay.run(values)
         if self.carry:
             runner.wait()  # which raises if the call has failed

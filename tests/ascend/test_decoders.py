@@ -146,7 +146,8 @@ def test_a_package_of_format_2_still_generates_on_npus(npus, tmp_path, capfd):
 
 
 @pytest.mark.parametrize("op", ["TopK", "Less"])
-def test_verify_notices_a_broken_step(tmp_path, op):
+def test_verify_notices_a_broken_step(tmp_path, op, monkeypatch):
+    monkeypatch.setattr("specc.ascend.decoder.step._CANDIDATES", 8)  # fewer than the vocabulary
     package = compiled(tmp_path, source := grouped(), max_length=20).path
     for path in package.glob("segments/*.onnx"):
         segment = onnx.load(path, load_external_data=False)

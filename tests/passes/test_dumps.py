@@ -7,6 +7,7 @@ import pytest
 
 import specc
 from specc.cli import main
+from tests.decoders import plain
 from tests.sharding import model
 
 GOLDEN = Path(__file__).with_name("golden")
@@ -66,3 +67,19 @@ def test_a_folder_of_other_files_is_left_alone(tmp_path, capsys):
     assert main(["check", str(tmp_path / "model.onnx"), "--dp", "2", "--dump-passes", str(tmp_path)]) == 1
     assert "left alone" in capsys.readouterr().err
     assert [path.name for path in tmp_path.iterdir()] == ["model.onnx"]
+
+
+def test_generating_exporting_and_training_dump_their_passes(tmp_path):
+    def names(folder):
+        return {path.stem.partition("-")[2] for path in (tmp_path / folder).iterdir()}
+
+    bundle = str(specc.compile(plain(), tmp_path / "bundle", tp=2).path)
+    assert (
+        main(["generate", bundle, "--token-ids", "1", "--max-new-tokens", "1", "--dump-passes", f"{tmp_path}/a"]) == 0
+    )
+    assert {"rank0_fuse_norms", "rank1_fuse_attention", "rank1_keep_last_position"} < names("a")
+    specc.export(bundle, tmp_path / "p", soc="Ascend910B3", max_length=9, build=False, dump_passes=tmp_path / "b")
+    assert {"rank0_fuse_attention", "rank0_static_read_caches_only", "rank1_legal_rewrite_for_atc"} < names("b")
+    layer = model("g (float[N,4] x) => (float[N,2] y) { y = MatMul(x, w) }", w=(4, 2))
+    specc.training_step(layer, "squared_error", specc.SGD(0.1), dp=2, dump_passes=tmp_path / "c")
+    assert {"propagate", "step_add_gradients", "step_add_update"} < names("c")

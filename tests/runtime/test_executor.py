@@ -88,7 +88,7 @@ def test_interleaved_and_uneven_ports(tmp_path):
 
 def test_a_deadlock_is_an_error(tmp_path):
     graphs = [f"g (float[2] x) => (float[2] y) {{ y = ai.specc.Recv<peer={peer}>() }}" for peer in (1, 0)]
-    with pytest.raises(specc.SpeccError, match=r'(?s)deadlock.*rank 1 waits in node "y" \(Recv\)'):
+    with pytest.raises(specc.SpeccError, match=r'(?s)deadlock.*rank 1 waits in node "Recv_0" \(Recv\)'):
         run(write_bundle(tmp_path, graphs), x=numbers(2))
 
 

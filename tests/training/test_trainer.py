@@ -70,7 +70,7 @@ def test_a_checkpoint_of_format_1_resumes(uninterrupted):
 def test_state_stays_on_the_ranks(monkeypatch):
     with trainer(dp=2, tp=2, shard_optimizer=True) as sharded:
         sharded.step(samples())
-        loaded, scattered = sharded._run()._ranks.loaded, []
+        loaded, scattered = sharded._run()._loaded, []
         scatter = loaded.scatter
         monkeypatch.setattr(loaded, "scatter", lambda feeds: scattered.extend(feeds) or scatter(feeds))
         sharded.step(samples())

@@ -4,7 +4,8 @@ With grouped queries their widths differ, so the heads are no factor of the pack
 split it by head. Equal widths are three times a factor, and stay packed.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import cache, partial
 
 from specc.errors import UnsupportedError
 from specc.ir.graph import Graph, Node, Value
@@ -14,10 +15,11 @@ from specc.passes.rewrite import Editor, rewrite
 
 
 def split_packed_qkv(graph: Graph) -> bool:
-    return rewrite(graph, _from_three_products)
+    # The parts of a value are listed once, before the first of its readers is replaced.
+    return rewrite(graph, partial(_from_three_products, cache(_parts_read)))
 
 
-def _from_three_products(emit: Editor, node: Node) -> list[str] | None:
+def _from_three_products(parts_read: Callable[[Value], list[range]], emit: Editor, node: Node) -> list[str] | None:
     try:
         if node.op == "GroupQueryAttention" and not node.has_input(1):
             heads, groups, packed = node.attrs["num_heads"], node.attrs["kv_num_heads"], node.input()
@@ -27,7 +29,7 @@ def _from_three_products(emit: Editor, node: Node) -> list[str] | None:
                 *(range((heads + n) * size, (heads + n + groups) * size) for n in (0, groups)),
             ]
             return emit.again(node, *_products(emit, node, dict(zip("qkv", parts, strict=True))), label="unpacked")
-        if node.op in ("Split", "Slice") and len(parts := _parts_read(node.input())) == 3:
+        if node.op in ("Split", "Slice") and len(parts := parts_read(node.input())) == 3:
             labels = dict(zip(sorted(parts, key=lambda part: part.start), "qkv", strict=True))
             if len(set(map(len, parts))) == 2:
                 return _products(emit, node, {labels[part]: part for part in last_axis_parts(node)})

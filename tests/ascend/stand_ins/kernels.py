@@ -3,7 +3,7 @@
 import ctypes
 import math
 import os
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 from specc.runtime.backends.ort import OrtModel, Settings
 from tests.ascend.rules_of_atc import is_before_a2
 from tests.ascend.stand_ins.aipp import image_shape, preprocessed
+from tests.ascend.stand_ins.huawei import OPERATORS, evaluate
 from tests.ascend.stand_ins.models import dtype, model_in, shape
 
 
@@ -21,6 +22,8 @@ def view(address, dtype, count):
 @cache
 def load(path, _modified):
     model = model_in(Path(path).read_bytes())
+    if any(node.op_type in OPERATORS for node in model.graph.node):
+        return model, partial(evaluate, model)
     return model, OrtModel(model, None, Settings(optimize=False), "the stand-in's model")
 
 

@@ -1,4 +1,4 @@
-"""Between IR 11's lists of devices and the axes that give the same placement."""
+"""Converting between the device lists of ONNX's sharding fields and the axes that give the same placement."""
 
 import math
 from collections.abc import Sequence

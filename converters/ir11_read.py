@@ -1,4 +1,4 @@
-"""From ONNX's own sharding fields (IR 11) to a Spec. They are checked here, since `onnx.checker` does not."""
+"""Reading ONNX's own sharding fields (IR 11) into a Spec, with the checks that `onnx.checker` lacks."""
 
 import glob
 import math

@@ -1,4 +1,4 @@
-"""From a plan to ONNX's own sharding fields (IR 11): every node's operands and results, and its stage."""
+"""Writing a plan into ONNX's own sharding fields (IR 11), for each node's operands, results and stage."""
 
 from collections.abc import Iterator
 

@@ -10,7 +10,7 @@ _SHOWN = 3
 
 
 class LostDetails:
-    """One warning for each kind of loss, however many things it touches."""
+    """Collects what a conversion could not carry over, to give one warning for each kind of loss."""
 
     def __init__(self) -> None:
         self._names: dict[str, dict[str, None]] = {}

@@ -26,6 +26,8 @@ _UNREAD = {
 
 @dataclass
 class StoredOperator:
+    """An operator's entry in a strategy file: the cuts of each operand, and its stage."""
+
     cuts: list[list[int]]
     stage: int = 0
     place: str = field(default="", compare=False)
@@ -33,6 +35,8 @@ class StoredOperator:
 
 @dataclass
 class StoredParameter:
+    """A parameter's entry in a strategy file: its device matrix and tensor map."""
+
     matrix: list[int]
     tensor_map: list[list[int]]  # for each dimension, its axes of the matrix, major first, counted from the right
     shape: list[int] | None = None  # the binary form has none
@@ -41,6 +45,8 @@ class StoredParameter:
 
 @dataclass
 class StrategyFile:
+    """The contents of a MindSpore strategy file, whichever form it is stored in."""
+
     operators: dict[str, StoredOperator] = field(default_factory=dict)  # by `<Op>_<parameter>`
     parameters: dict[str, StoredParameter] = field(default_factory=dict)
 

@@ -1,3 +1,5 @@
+"""Runs the `specc` command for `python -m specc`."""
+
 import sys
 
 from specc.cli import main

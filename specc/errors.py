@@ -135,7 +135,7 @@ class Faults:
 
 
 class working_on:  # noqa: N801 - read as `with working_on(node):`, which must be cheap
-    """Notes on any error of specc's own making what it was working on."""
+    """A context that adds to any internal error what specc was working on."""
 
     def __init__(self, subject: object) -> None:
         self.subject = subject

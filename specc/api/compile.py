@@ -1,4 +1,4 @@
-"""`specc.check` and `specc.compile`."""
+"""`specc.check` and `specc.compile`, which plan a model and write its bundle."""
 
 import os
 import tempfile

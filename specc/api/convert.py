@@ -1,4 +1,4 @@
-"""`specc.convert`."""
+"""`specc.convert`, which writes a model with its annotations, or writes those in another tool's format."""
 
 import copy
 import os

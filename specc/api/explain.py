@@ -1,4 +1,4 @@
-"""`specc.explain`."""
+"""`specc.explain`, which reports what was decided for a bundle, why, and what it costs."""
 
 import json
 import math

@@ -1,4 +1,4 @@
-"""`specc.export`."""
+"""`specc.export`, which turns a bundle into an Ascend package."""
 
 import math
 import shlex
@@ -52,7 +52,9 @@ _CONTENTS = frozenset([MANIFEST, SCRIPT, MODELS, LOGS, WORK, SEGMENTS, CONSTANTS
 
 @dataclass(frozen=True)
 class Exported:
-    """Of the `segments` that ATC must compile, `models` have their OM model, and this call built `built` of those.
+    """What `export` wrote.
+
+    Of the `segments` that ATC must compile, `models` have their OM model, and this call built `built` of those.
 
     `launches` and `collectives` are the most in one call on one rank. `memory` is that of the fullest NPU, in bytes,
     of which `weights` are weights. The host runs `on_host` further segments.

@@ -1,4 +1,4 @@
-"""`specc.Generator`."""
+"""`specc.Generator`, which generates text from a decoder."""
 
 import threading
 from collections.abc import Iterator, Sequence

@@ -1,4 +1,4 @@
-"""`specc.inspect`."""
+"""`specc.inspect`, which lists what a model holds and the names that a spec can match."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

@@ -25,6 +25,8 @@ _ADVICE_SECONDS = 10  # at most, for each of the searches that only inform an er
 
 
 class SearchOptions(TypedDict, total=False):
+    """The flags that steer `--auto`."""
+
     auto: bool
     memory: str | int | None
     objective: str | None

@@ -1,4 +1,4 @@
-"""`specc.Session`."""
+"""`specc.Session`, which runs a bundle or a package on whole tensors."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self

@@ -1,4 +1,4 @@
-"""`specc.Trainer`."""
+"""`specc.Trainer`, which compiles a training step and runs it."""
 
 import math
 import sys
@@ -187,7 +187,7 @@ class Trainer:
 def _traced(
     function: _Traceable, batch: Mapping[str, Array], has_parts: bool
 ) -> tuple[onnx.ModelProto, Mapping[str, Any]]:
-    """For parts the number of rows is a symbol, so that the graph shows what the function does with it."""
+    """Traces the function. For parts the number of rows is a symbol, so that the graph shows what is done with it."""
     if any(array.ndim for array in batch.values()) and not any(array.ndim and len(array) for array in batch.values()):
         raise SpeccError("the batch is empty")
     whole = function._for_training(batch, any_rows=False)

@@ -1,4 +1,4 @@
-"""`specc.training_step`."""
+"""`specc.training_step`, which turns a model into a sharded step of training."""
 
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -34,6 +34,8 @@ from specc.train.weights import Weights
 
 
 class TrainingOptions(PlanOptions, total=False):
+    """The PLAN flags, and those that shape a training step. `training_step` describes them."""
+
     loss_of: str | None
     freeze: Sequence[str]
     train_only: Sequence[str]

@@ -52,7 +52,7 @@ def best_for_training(
 
 
 def _presets(forward: Source, options: PlanOptions, devices: int, parts: int) -> Iterator[Plan]:
-    """There are none where the user has chosen the mesh."""
+    """Yields the plan of each mesh of presets, unless the user has chosen the mesh."""
     if any(options.get(axis) is not None for axis in PRESET_AXES):
         return
     rest: Any = {key: it for key, it in options.items() if key not in SearchOptions.__annotations__}

@@ -1,4 +1,4 @@
-"""`specc.verify`."""
+"""`specc.verify`, which compares a bundle or a package with its source model."""
 
 import itertools
 import math
@@ -38,7 +38,10 @@ from specc.verification.steps import Expected, StepReference, judge_steps
 
 @dataclass(frozen=True)
 class Verification:
-    """Errors are shares of the largest reference value. `dims` are the symbolic lengths of the first sample."""
+    """What `verify` measured.
+
+    Errors are shares of the largest reference value. `dims` are the symbolic lengths of the first sample.
+    """
 
     error: float
     tolerance: float
@@ -236,7 +239,7 @@ def _verify_programs(
     dim: Mapping[str, int],
     microbatches: int,
 ) -> Verification:
-    """Without `inputs`, every program has its turn. Only process 0 opens the model and the inputs."""
+    """Verifies the program that takes the `inputs`, or else every one. Only process 0 opens the model."""
     job, ranks = backend.job, len(programs[0].manifest.ranks)
     trials: list[tuple[int, Trial]] = []
     unproved: list[str] = []

@@ -42,7 +42,7 @@ def _name_nodes_apart(graph: Graph) -> None:
 
 
 class Writer(Builder):
-    """Names each node after its result, so that a spec can refer to it."""
+    """A builder that names each node after its result, so that a spec can refer to it."""
 
     @cached_property
     def _results(self) -> dict[tuple[Any, ...], str]:
@@ -63,7 +63,7 @@ class Writer(Builder):
 
 
 class Appender(Writer, Editor):
-    """Adds to the end of a graph. It infers nothing: the model is written out and loaded again."""
+    """A writer that adds to the end of a graph. It infers no types, since the model is loaded again."""
 
     def add_input(self, hint: str, dtype: int, shape: Shape | None) -> Value:
         self.graph.inputs.append(self.graph.define(Value(self.fresh(hint), dtype, shape)))

@@ -68,6 +68,8 @@ Gradient = Callable[[GradientContext], Term | None]
 
 
 class GradientRule(NamedTuple):
+    """The function that writes an operator's gradient, and the operands that it covers."""
+
     gradient: Gradient
     operands: Sequence[int] | None  # that it covers; `None` for all
 

@@ -10,6 +10,8 @@ from specc.layout.mesh import Axis
 
 
 class Link(NamedTuple):
+    """A connection between devices: the seconds that a message waits, and the bytes that pass in a second."""
+
     latency: float  # of one round of messages
     bandwidth: float  # at which one device receives
 
@@ -26,6 +28,8 @@ class Work(NamedTuple):
 
 @dataclass(frozen=True)
 class Hardware:
+    """A device and its links, as the cost model sees them."""
+
     name: str
     source: str  # where the figures come from
     memory: int

@@ -31,7 +31,7 @@ def copying(size: float) -> Work:
 
 
 class WorkCounter:
-    """Measures at given lengths of the symbolic dimensions. Those left out count as their assumed length."""
+    """Counts bytes and operations at given lengths. A symbol that is left out has its assumed length."""
 
     def __init__(self, lengths: Mapping[str, int] | None = None) -> None:
         self.lengths = lengths

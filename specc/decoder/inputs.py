@@ -21,7 +21,7 @@ class CallSize(NamedTuple):
 
 
 class DecoderInputs:
-    """Any of them may be missing, since the graph may be one stage of a pipeline.
+    """A decoder's tokens, mask, positions and caches in one graph. A pipeline's stage may lack any of them.
 
     `activations` has the values that depend on the tokens. The others follow from weights, mask, positions and lengths.
     """

@@ -64,7 +64,7 @@ class _Course(NamedTuple):
 
 
 class SwitchFinder:
-    """Searches one graph, for texts of up to `longest` tokens."""
+    """Finds the switches of one graph, for texts of up to `longest` tokens."""
 
     def __init__(self, inputs: DecoderInputs, longest: int) -> None:
         self._inputs, self._longest = inputs, max(longest, _SHORTEST)

@@ -38,7 +38,7 @@ class Interface:
         self._steps = sorted(steps, key=lambda variant: (variant.batch or 0, -(variant.total or 0)))
 
     def variants_for(self, prompts: int) -> list[Variant]:
-        """Those of one batch size, widest first. The last takes a single token."""
+        """Returns the variants of the batch size that suits so many prompts, widest first. The last takes one token."""
         step = next((it for it in self._steps if (it.batch or prompts) >= prompts), None)
         step = step or max(self._steps, key=lambda variant: variant.batch or 0)
         wider = (it for it in self._variants if it.batch == step.batch and (it.new or 0) > 1)

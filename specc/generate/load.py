@@ -24,7 +24,7 @@ from specc.schemas.bundle_pb2 import Bundle
 
 
 class LoadedDecoder:
-    """All processes make one at the same point. A package's segments are run as they are.
+    """A decoder's ranks, ready to take steps. All processes make one at the same point.
 
     `fuses` allows fused operators, `longest` is the most tokens that a text can have, and `edit` may change each
     program before it is loaded.

@@ -1,4 +1,4 @@
-"""What is to be generated, checked before any rank starts."""
+"""Turning a caller's prompts and options into requests, which are checked before any rank starts."""
 
 from collections.abc import Iterable, Mapping, Sequence, Set
 from numbers import Integral

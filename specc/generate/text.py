@@ -16,7 +16,7 @@ _LENGTHS = ("context_length", "max_position_embeddings", "n_positions")
 
 
 class Text:
-    """Reads each file when it is first needed."""
+    """A model's tokenizer, chat template and settings. Each file is read when it is first needed."""
 
     def __init__(self, files: TextFiles, place: str) -> None:
         self._files, self._place = files, place

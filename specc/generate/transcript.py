@@ -24,7 +24,7 @@ class Token(NamedTuple):
 
 @dataclass(frozen=True)
 class Generation:
-    """The new `tokens` and their `text`, for each prompt. `seconds_per_token` is the median of the later ones."""
+    """The result of `generate`: the new `tokens` and their `text` for each prompt, and how long they took."""
 
     tokens: list[list[int]]
     text: list[str] | None

@@ -16,7 +16,7 @@ from specc.source.constant import Array, numpy_type
 
 
 class Builder:
-    """Collects nodes and small constants in `proto`. Tensors are their names.
+    """Writes nodes and small constants into `proto`. Its methods take and return tensors by their names.
 
     `read_symbol` emits the length that an input or opaque symbol stands for, as an int64 vector of one element.
     """

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 
 class Collective(StrEnum):
-    """Each is also the operator's name, as graphs and stored files have it."""
+    """The kinds of collective. Each value is the operator's name, as graphs and stored files have it."""
 
     ALL_REDUCE = "AllReduce"
     ALL_GATHER = "AllGather"

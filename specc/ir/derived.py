@@ -1,4 +1,4 @@
-"""Constants that a pass makes of others. They are read only when those would be."""
+"""Constants that a pass derives from others. Their elements are read only when the originals' would be."""
 
 from collections.abc import Callable, Iterator, Sequence
 

@@ -133,7 +133,7 @@ class Value(onnx_ir.Value):
 
     @property
     def symbols(self) -> Iterator[Symbol]:
-        """Those of its lengths, and of its elements where they are sizes."""
+        """The symbols in its lengths, and in its elements where those are sizes."""
         elements = self.known.flat if self.known is not None and self.constant is None else ()
         return (atom for size in (*self.dims, *elements) if not isinstance(size, int) for atom in symbols(size))
 
@@ -148,7 +148,7 @@ class Value(onnx_ir.Value):
 
     @property
     def nbytes(self) -> int:
-        """With unbound dimensions at their assumed length."""
+        """Its size in bytes, with unbound dimensions at their assumed length."""
         return stored_bytes(self.dtype, evaluate(product(self.dims))) if self.dtype else 0
 
     @property
@@ -162,7 +162,7 @@ class Value(onnx_ir.Value):
 
 
 class Attribute(onnx_ir.Attr):
-    """Keeps the proto that it was read from, since most are written out unchanged. A subgraph has none."""
+    """A node's attribute. It keeps the proto that it was read from, to be written again; a subgraph has none."""
 
     __slots__ = ("plain", "proto")
     __eq__, __hash__ = object.__eq__, object.__hash__  # the reader makes one for all that are equal
@@ -173,7 +173,7 @@ class Attribute(onnx_ir.Attr):
 
 
 class Node(onnx_ir.Node):
-    """An optional operand or result that is left out is `None` in `reads` and `writes`."""
+    """One operation of a graph. An optional operand or result that is left out is `None` in `reads` and `writes`."""
 
     __slots__ = (
         *("attrs", "calls", "op", "opset", "origin", "path", "settings", "signature"),
@@ -255,7 +255,7 @@ class Node(onnx_ir.Node):
                 value._producer = value._index = None
 
     def slot(self, result: Value) -> int:
-        """Its position along `reads + writes`."""
+        """Returns the position of one of its results along `reads + writes`."""
         return len(self.reads) + self.writes.index(result)
 
     def has_input(self, index: int) -> bool:
@@ -366,7 +366,7 @@ class Graph(onnx_ir.Graph):
         return value
 
     def find(self, name: str) -> Value | None:
-        """Here, or in a graph around this one."""
+        """Returns the value of that name in this graph, or in one around it."""
         return self.values.get(name) or (self.parent.find(name) if self.parent else None)
 
     def rename(self, value: Value, name: str) -> None:

@@ -6,6 +6,8 @@ MARKER = "Phase"  # of the domain `ai.specc`. It starts a phase, in the ranks' g
 
 
 class Phase(enum.IntEnum):
+    """The phases in their order. In a rank's graph, a marker node starts each but the first."""
+
     FORWARD = 0  # and all of any other model
     BACKWARD = 1
     ADD = 2  # its marker takes a part's gradients, and gives the sums of the earlier parts'

@@ -1,4 +1,4 @@
-"""From ONNX's protos to the graph, as they are written. Weights stay where they are stored."""
+"""Reading ONNX's protos into the graph, just as they are written. Weights stay where they are stored."""
 
 import copy
 import dataclasses
@@ -85,7 +85,9 @@ class GraphReader:
         return copy.output()
 
     def nodes(self, protos: Sequence[onnx.NodeProto]) -> list[Node]:
-        """In an order that can run. ONNX asks for that order, but onnxruntime does not, so models lack it."""
+        """Reads nodes into an order that can run. ONNX asks for that order, but onnxruntime does not, so models lack
+        it.
+        """
         results = [[self.define(name) if name else None for name in proto.output] for proto in protos]
         nodes, named = [], {proto.name: 0 for proto in protos}
         for index, (proto, writes) in enumerate(zip(protos, results, strict=True)):

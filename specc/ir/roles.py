@@ -43,6 +43,8 @@ _MASKS = frozenset(
 
 
 class Role(NamedTuple):
+    """What an input's elements are used as, which tells what a valid sample of it is."""
+
     kind: Literal["index", "mask", "positive", "signed"]
     tables: tuple[Size, ...] = ()  # the lengths that an index must stay below
 

@@ -1,4 +1,4 @@
-"""Which values are a layer's weights, where they are not simply constants."""
+"""Telling which values are a layer's weights, though they may be dequantised, transposed or fed as inputs."""
 
 from collections.abc import Iterable
 

@@ -57,7 +57,7 @@ def write_node(node: Node, renamed: Mapping[Value, str] | None = None) -> onnx.N
 
 
 def _write_body(graph: Graph, renamed: Mapping[Value, str]) -> onnx.GraphProto:
-    """With its constants inside it, and its types as they were declared: onnxruntime infers them anew."""
+    """Writes a body with its constants inside it, and its types as they were declared: onnxruntime infers them anew."""
     proto = onnx.GraphProto(name=graph.name, node=[write_node(node, renamed) for node in graph])
     inner = [value for node in graph for value in node.results if value.declared and not value.is_graph_output()]
     for infos, values in ((proto.input, graph.inputs), (proto.output, graph.outputs), (proto.value_info, inner)):

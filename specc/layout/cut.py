@@ -20,7 +20,7 @@ Indices = NDArray[np.int64]
 
 
 class Cut(NamedTuple):
-    """Views a dimension as `[outer, size, rest]` and deals the middle out over `axes`, as `numpy.array_split` does.
+    """One split of a dimension: viewed as `[outer, size, rest]`, its middle is dealt out over `axes`.
 
     An even cut has one axis and one index for each rank on it. Any other cut is uneven.
     """

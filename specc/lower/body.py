@@ -16,7 +16,10 @@ _Run = Callable[[Compute, "LocalBody", Sequence[str]], Sequence[str | None]]
 
 
 class LocalBody:
-    """Every value has one layout here. What was known while compiling is whole, so it is written out as such."""
+    """Writes one rank's share of a body.
+
+    Every value has one layout here. What was known while compiling is whole, so it is written out as such.
+    """
 
     def __init__(self, emit: RankBuilder, node: Node, body: Graph, captured: Mapping[Value, str]) -> None:
         self.emit, self.body, self._names = emit, body, dict(captured)

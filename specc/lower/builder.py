@@ -31,6 +31,8 @@ class PerRank:
 
 
 class RankBuilder(Builder):
+    """A builder for all the ranks whose graphs have the same structure. Their own numbers are stamped in later."""
+
     def __init__(
         self, rank: int, opsets: Mapping[str, int], taken: Iterable[str], read_symbol: Callable[[Symbol], str]
     ) -> None:

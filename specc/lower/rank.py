@@ -1,4 +1,4 @@
-"""The graph of each rank: the plan's actions for its stage, in order."""
+"""Writing the graph of each rank, which has the plan's actions for its stage in their order."""
 
 import math
 from collections.abc import Iterator, Sequence

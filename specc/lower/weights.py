@@ -49,6 +49,8 @@ def is_external(value: Value) -> bool:
 
 
 class WeightGroups:
+    """Gives each slice of a weight its group and its offset there."""
+
     def __init__(self, plan: Plan) -> None:
         stages: dict[tuple[Value, Layout], set[int]] = {}
         for value, layout, stage in plan.holdings():

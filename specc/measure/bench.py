@@ -46,6 +46,8 @@ class RankTime(NamedTuple):
 
 @dataclass(frozen=True)
 class Benchmark:
+    """The times of a bundle and of its unsharded model, and where each rank's time went."""
+
     runs: int
     dims: dict[str, int]
     sharded: Timing
@@ -54,7 +56,7 @@ class Benchmark:
 
 
 class GenerationTiming(NamedTuple):
-    """Medians over the texts, each of one prompt."""
+    """How fast a decoder answers one prompt, as medians over several texts."""
 
     prompt_tokens: int
     new_tokens: int
@@ -64,6 +66,8 @@ class GenerationTiming(NamedTuple):
 
 @dataclass(frozen=True)
 class Workload:
+    """What `specc bench` is asked to run."""
+
     model: ModelLike | None
     inputs: Inputs | None
     dim: Mapping[str, int]

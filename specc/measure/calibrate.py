@@ -149,7 +149,7 @@ def _compute_figures(seconds: dict[str, float]) -> dict[str, float]:
 
 
 def link_of(small: float, large: float, members: int) -> Link:
-    """From the times of two AllReduces."""
+    """Returns the link that explains the times of a small and a large AllReduce."""
     received = 2 * MATRIX_BYTES * (members - 1) / members
     return Link(
         small / rounds_of(Collective.ALL_REDUCE, max(members, 2)), max(received, 1) / max(large - small, large / 10)

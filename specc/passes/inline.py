@@ -15,7 +15,7 @@ from specc.source.structure import FunctionKey, callee, functions_of
 
 
 def inline_functions(graph: Graph) -> None:
-    """In bodies too. It comes before shapes are inferred, so it needs none."""
+    """Replaces each call of a function by its body, in subgraphs too. It needs no shapes."""
     if functions := functions_of(graph.source.seeded):
         _inline_calls(graph, graph.nodes, functions)
 

@@ -26,7 +26,9 @@ from specc.spec.training import carried, read_training
 
 
 class CostModel:
-    """Each time is in seconds, and is that of the busiest rank unless a rank is given.
+    """Predicts the time of a plan's actions.
+
+    Each time is in seconds, and is that of the busiest rank unless a rank is given.
 
     With `calls`, each a share and the lengths of such a call, a time is their mean. Sizes are still at `lengths`.
     """
@@ -108,7 +110,7 @@ class Lifetime(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class PlanCost:
-    """For one call. Times are in seconds, and sizes in bytes."""
+    """The predicted cost of one call of a plan. Times are in seconds, and sizes in bytes."""
 
     plan: Plan
     cost_model: CostModel

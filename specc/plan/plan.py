@@ -30,6 +30,8 @@ from specc.source.constant import bits_of
 
 @dataclass(frozen=True, eq=False)
 class Plan:
+    """How each node of a graph is split, which stage runs it, and the collectives between the nodes."""
+
     graph: Graph
     spec: Spec  # with what presets and the search added
     mesh: Mesh

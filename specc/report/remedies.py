@@ -16,6 +16,8 @@ class Remedy(NamedTuple):
 
 
 class Remedies(NamedTuple):
+    """The remedies that were found, and how many plans were priced to find them."""
+
     found: list[Remedy]
     plans_priced: int | None  # `None` where the source model was not given
 

@@ -41,7 +41,7 @@ def is_movable(dtype: int) -> bool:
 
 
 class Equation:
-    """The terms are `None` for an operand or result that is absent or only configures the operator."""
+    """A rule's equation for one node. An operand that is absent, or only configures the operator, has `None`."""
 
     def __init__(self, text: str, node: Node, sizes: Mapping[str, Size], broadcast: bool) -> None:
         left, right = text.split("->")

@@ -1,4 +1,4 @@
-"""What onnxruntime's optimiser and quantisers write. A sum that is then rounded or activated is never split."""
+"""Rules for what onnxruntime's optimiser and quantisers write. A sum that is then rounded is never split."""
 
 from specc.errors import UnsupportedError
 from specc.ir.graph import Node

@@ -21,6 +21,8 @@ _WHERE_AS = {
 
 
 class Local(Protocol):
+    """One node on one rank: its pieces of the operands, and a builder for the nodes that compute its share."""
+
     node: Node
     assignment: Layout
 

@@ -63,6 +63,8 @@ class Window(NamedTuple):
 
 
 class Loop(NamedTuple):
+    """A loop variable of an operator, with its length and what splitting it leads to."""
+
     name: str
     size: Size
     kind: Kind
@@ -103,6 +105,8 @@ class Exchange(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Rule:
+    """How an operator may be split: its loops, and each operand and result as a product of them."""
+
     loops: tuple[Loop, ...]
     operands: tuple[Indexing | None, ...]  # `None` for one that is absent or only configures the operator
     results: tuple[Indexing | None, ...]

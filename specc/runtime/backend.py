@@ -46,7 +46,10 @@ class CopyRange(NamedTuple):
 
 
 class SegmentRunner(Protocol[Value]):
-    """Only a buffer or the target of `copy` changes once it is made. The executor drops a value after its last use."""
+    """Runs segments on one kind of device.
+
+    Only a buffer or the target of `copy` changes once it is made. The executor drops a value after its last use.
+    """
 
     @property
     def bind(self) -> Callable[[Any, Buffers, Buffers], Bound] | None:
@@ -72,6 +75,8 @@ class SegmentRunner(Protocol[Value]):
 
 
 class Communicator(Protocol[Value]):
+    """Moves tensors between ranks."""
+
     def connect(self, schedules: Mapping[int, Schedule]) -> None:
         """Prepares a program's transfers. All processes call it at once with their own ranks, before any `load`."""
 
@@ -96,7 +101,7 @@ class Job(Protocol):
         """The value that the process of `rank` gives."""
 
     def gather(self, value: Any) -> list[Any]:
-        """Each process's value, which JSON must be able to hold."""
+        """Returns each process's value, which JSON must be able to hold."""
 
     def start_gather(self, array: Array) -> Callable[[], Array]:
         """Returns at once. Calling what it gives waits for each process's array, which are of one shape, stacked."""
@@ -105,14 +110,16 @@ class Job(Protocol):
         """Raises in all processes unless their values have the same `repr`, or for host values the same bits."""
 
     def raise_on_all(self) -> AbstractContextManager[None]:
-        """For a block that does not communicate: an error in one process is raised in all."""
+        """Raises in all processes an error that one meets inside the block, which must not communicate."""
 
     def abort_on_error(self) -> AbstractContextManager[None]:
-        """For a block that communicates: an error in one process ends all, since the others would wait for ever."""
+        """Ends all processes if one meets an error inside the block, where the others would wait for ever."""
 
 
 @dataclass(frozen=True)
 class Backend(Generic[Value]):
+    """All that a program runs on: the processes, the runner of segments and the communicator."""
+
     job: Job
     runner: SegmentRunner[Value]
     communicator: Communicator[Value]

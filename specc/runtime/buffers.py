@@ -16,7 +16,10 @@ _MOST_BYTES = 1 << 20
 
 
 class RankBuffers:
-    """Follows a schedule from step to step. With no `lengths`, only the inputs and outputs `given` have buffers."""
+    """Gives out one rank's buffers.
+
+    Follows a schedule from step to step. With no `lengths`, only the inputs and outputs `given` have buffers.
+    """
 
     def __init__(self, schedule: Schedule, lengths: Mapping[str, int] | None, given: Mapping[str, Array]) -> None:
         self.held = dict(given)

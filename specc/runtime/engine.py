@@ -1,4 +1,4 @@
-"""Whole tensors in, whole tensors out, and state that stays on its ranks between calls."""
+"""Running a bundle on whole tensors, which is what `Session` and `specc run` do."""
 
 import copy
 import threading
@@ -22,7 +22,10 @@ from specc.schemas.bundle_pb2 import Bundle
 
 
 class Engine(Generic[Value]):
-    """`carry` maps outputs to the inputs that they feed in the next call, unless that call feeds those itself."""
+    """Splits a call's inputs, runs the program that takes them, and joins its outputs.
+
+    `carry` maps outputs to the inputs that they feed in the next call, unless that call feeds those itself.
+    """
 
     def __init__(
         self,
@@ -52,7 +55,7 @@ class Engine(Generic[Value]):
     def run(
         self, names: Sequence[str] | None, feeds: Mapping[str, HostValue], microbatches: int = 1
     ) -> list[HostValue]:
-        """With no `names`, gives every output that is not carried."""
+        """Runs one call. Returns the outputs in `names`, or else every one that is not carried."""
         job = self.backend.job
         with self._lock:
             with job.raise_on_all():

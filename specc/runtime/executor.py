@@ -25,11 +25,13 @@ class _Action(NamedTuple):
 
 
 class Replay(Generic[Value]):
+    """A program's steps with their buffers bound, ready to run again and again."""
+
     def __init__(self, actions: Sequence[_Action]) -> None:
         self._actions = actions
 
     def run(self, values: RankValues[Value]) -> None:
-        """As `Executor.run`, for the inputs and outputs that have no buffers. It does not wait for the runner."""
+        """Runs the steps. `values` has the inputs and outputs that have no buffers. It does not wait for the runner."""
         for run, direct in self._actions:
             if direct is None:
                 run(values)
@@ -223,7 +225,7 @@ class _Member:
 
 
 def _order(schedules: Mapping[int, Schedule]) -> Iterator[dict[int, int]]:
-    """For each action, the position of its step in each of its ranks' schedules."""
+    """Yields for each action, in the order of running, the position of its step in each of its ranks' schedules."""
     reached = dict.fromkeys(schedules, 0)
 
     def until_transfer(rank: int) -> Iterator[dict[int, int]]:

@@ -16,7 +16,7 @@ from specc.schemas.bundle_pb2 import Bundle, Default, Requirement, Tensor
 
 
 class TensorType(NamedTuple):
-    """All of a value that decides whether a program takes it. What is no tensor has no dtype and no shape."""
+    """A value's element type and shape, which decide whether a program takes it. What is no tensor has neither."""
 
     dtype: str
     shape: Lengths | None
@@ -88,7 +88,7 @@ def _with_rows_repeated(manifest: Bundle, values: dict[str, HostValue]) -> dict[
 
 
 def batch_axes(manifest: Bundle) -> dict[str, int]:
-    """Where each input and output has the batch. One that lacks it is the same for every row."""
+    """Returns the dimension of each input and output that has the batch. A tensor without one serves every row."""
     return {
         tensor.name: axis
         for tensor in (*manifest.inputs, *manifest.outputs)

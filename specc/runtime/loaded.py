@@ -21,7 +21,10 @@ Holders = dict[int, Part]
 
 
 class LoadedProgram(Generic[Value]):
-    """All processes of the job make and `load` one at the same point. `damage` is left to the caller to raise."""
+    """A program with this process's ranks loaded.
+
+    All processes of the job make and `load` one at the same point. `damage` is left to the caller to raise.
+    """
 
     def __init__(self, program: Program, backend: Backend[Value], functions: HostFunctions | None = None) -> None:
         self.manifest, self.backend = program.manifest, backend
@@ -70,7 +73,7 @@ class LoadedProgram(Generic[Value]):
         return values
 
     def bind(self, lengths: Mapping[str, int], given: RankValues[Array] | None = None) -> Replay[Value]:
-        """See `Executor.bind`. Ranks must declare their transfers alike, which is known only of specc's own graphs."""
+        """Binds buffers by `lengths`, which needs ranks that declare their transfers alike, as specc's own graphs do."""
         return self.executor.bind(lengths if self.manifest.graphs else None, given)
 
     def replay(self, lengths: Mapping[str, int]) -> Replay[Value]:

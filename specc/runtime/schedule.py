@@ -97,6 +97,8 @@ ScheduleStep = Segment | Transfer | HostCall | Marker
 
 @dataclass(frozen=True, eq=False)
 class Schedule:
+    """The segments and transfers that one rank runs, in their order."""
+
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     steps: tuple[ScheduleStep, ...]

@@ -49,7 +49,7 @@ class Source:
 
     @property
     def name(self) -> str:
-        """It tells nothing of where the file lies."""
+        """The model's name for stored files, which tells nothing of where it lies."""
         if self.path is None:
             return str(self.proto.graph.name)
         cached = [part.split("--")[1:] for part in self.path.parts if part.startswith("models--")]  # by the hub

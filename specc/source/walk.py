@@ -21,7 +21,7 @@ def all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
 
 
 def every_node(model: onnx.ModelProto) -> list[onnx.NodeProto]:
-    """Those of the graph and of the functions, without their subgraphs'."""
+    """Returns the nodes of the graph and of the functions, without those of their subgraphs."""
     return [*model.graph.node, *(node for function in model.functions for node in function.node)]
 
 
@@ -36,7 +36,7 @@ def node_tensors(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.TensorProto]:
 
 
 def read_names(node: onnx.NodeProto) -> list[str]:
-    """Its operands that are not left out, and then what its subgraphs read from outside."""
+    """Returns the names of a node's operands, and then of what its subgraphs read from outside."""
     return [*filter(None, node.input), *_captured_names(node)]
 
 

@@ -8,6 +8,8 @@ from specc.schemas import spec_pb2 as pb
 
 
 class SpecFaults(Faults):
+    """Collects a spec's errors, and remembers the annotations that they left unread."""
+
     def __init__(self) -> None:
         super().__init__()
         self.lacks_mesh = False  # an error hid the mesh, so nothing can be said of axes and devices

@@ -1,4 +1,4 @@
-"""Globs that stand for repeated layers, and for nothing else."""
+"""Writing globs that match all of a set of repeated layers, and nothing else."""
 
 import re
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence

@@ -1,4 +1,4 @@
-"""What must hold of a Spec, however it was written, and can be told without a graph or the final mesh."""
+"""Checking what must hold of a Spec, however it was written, and can be told without a graph or the final mesh."""
 
 import copy
 import json

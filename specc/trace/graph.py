@@ -43,6 +43,8 @@ class ArrayType(NamedTuple):
 
 
 class HostFunction(NamedTuple):
+    """A Python function that the graph calls, on whole tensors or on each rank's pieces."""
+
     call: Callable[..., Sequence[Array]]
     is_per_rank: bool
 
@@ -60,7 +62,10 @@ class Scope(Protocol):
 
 
 class Trace(Editor):
-    """`spec` gives the devices. With `for_storing` every parameter is a weight, even one that is being trained."""
+    """Builds the graph of a traced function.
+
+    `spec` gives the devices. With `for_storing` every parameter is a weight, even one that is being trained.
+    """
 
     def __init__(self, spec: Spec, paths: Mapping[Any, str], for_storing: bool) -> None:
         super().__init__(Graph(Source(onnx.ModelProto(ir_version=_IR_VERSION)), {"": OPSET, SPECC: 1}))

@@ -65,6 +65,8 @@ def _is_default(value: object, formal: inspect.Parameter | None) -> bool:
 
 
 class Operand(NDArrayOperatorsMixin):
+    """The base of traced tensors and parameters, which gives them an array's operators and methods."""
+
     @property
     def shape(self) -> tuple[int, ...]:
         raise NotImplementedError

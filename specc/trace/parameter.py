@@ -1,4 +1,4 @@
-"""Weights, and what else can be a tensor."""
+"""`specc.Parameter`, and turning other Python values into tensors."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

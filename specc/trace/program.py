@@ -36,7 +36,7 @@ _NUMBER = object()  # likewise, for one that is a Python number
 
 
 class Traced:
-    """Runs `function` once, on tensors that record what is done with them.
+    """One trace of a function: it has run once, on tensors that record what is done with them.
 
     With a `watcher` the trace is for a call, and the graph's last outputs are the arguments that were written to.
     Without one it is for storing.

@@ -66,7 +66,10 @@ class _Namespace(NamedTuple):
 
 
 class Snapshot:
-    """Each value is recorded when it is first reached, which is before the traced code can have changed it."""
+    """The state that one trace may have read.
+
+    Each value is recorded when it is first reached, which is before the traced code can have changed it.
+    """
 
     def __init__(self) -> None:
         self.arrays: list[Array] = []

@@ -29,7 +29,7 @@ class _Memory:
 
 
 class Tensor(Operand):
-    """A tensor that `is_weak` stands for a Python number, and so takes the precision of what it meets.
+    """A value of the traced graph. One that `is_weak` stands for a Python number, and takes the type that it meets.
 
     One that `is_argument` stands for an array of the caller's, who sees what is written to it.
     """

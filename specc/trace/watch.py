@@ -48,7 +48,10 @@ class WatchedState(NamedTuple):
 
 
 class StateWatcher:
-    """Python's profiling hook reports each function before it runs, and its bytecode names what it can read."""
+    """Records the state that traced code can read.
+
+    Python's profiling hook reports each function before it runs, and its bytecode names what it can read.
+    """
 
     def __init__(self, roots: Iterable[tuple[str, object]]) -> None:
         self._snapshot, self._outside = Snapshot(), ""

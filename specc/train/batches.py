@@ -9,7 +9,7 @@ from specc.source.constant import Array
 
 
 def batches_of(data: Mapping[str, Array], size: int | None, taken: int) -> Iterator[Mapping[str, Array]]:
-    """Each batch depends only on its number, so a resumed run sees the same ones. A pass leaves out the odd rows."""
+    """Yields shuffled batches, each fixed by its number so that a run can resume. A pass leaves out the odd rows."""
     counts = {name: len(array) for name, array in data.items() if array.ndim}
     rows = min(counts.values(), default=0)
     if counts and not max(counts.values()):

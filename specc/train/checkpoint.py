@@ -28,6 +28,8 @@ _CODES = {"float16": "F16", "float32": "F32", "float64": "F64", "int64": "I64", 
 
 
 class Form(NamedTuple):
+    """The element type and the shape of one tensor of the state."""
+
     dtype: str
     shape: tuple[int, ...]
 

@@ -117,7 +117,7 @@ def _named(names: Iterable[str]) -> str:
 
 
 def _parameters(graph: onnx.GraphProto) -> dict[str, str]:
-    """By the names that calls have for them."""
+    """Returns the recorded parameters, under the names that the recorded calls have for them."""
     return dict(re.findall(r"(\w+): PARAMETER target='([^']*)'", notes_of(graph.metadata_props).get(_SIGNATURE, "")))
 
 

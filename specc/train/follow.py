@@ -50,6 +50,8 @@ def step_spec(step: StepModel, graph: Graph, forward: Plan, shard_optimizer: boo
 
 
 class Follower:
+    """Walks a step's graph, and gives each node the split of the forward node that it belongs to."""
+
     def __init__(self, lineage: Lineage, graph: Graph, forward: Plan) -> None:
         self.lineage, self.backward, self.graph, self.mesh = lineage, lineage.backward, graph, forward.mesh
         self.rules, shardings = rules_of(graph), forward.shardings
@@ -124,7 +126,7 @@ class Follower:
                 self.decisive.add(node)
 
     def note_change(self, value: Value, reader: Node, is_slice: bool) -> None:
-        """Where data moves, all the nodes around it are fixed, so that it moves just there."""
+        """Fixes the splits of all nodes around a change of layout, so that data moves just there."""
         self.decisive.add(reader)
         if not is_slice:
             self.decisive.update(use.node for use in value.uses())
@@ -137,7 +139,7 @@ def _layouts(node: Node, rule: Rule, assignment: Layout) -> _Layouts:
 
 
 def _pins(graph: Graph, forward: Plan) -> Iterator[tuple[str, Layout]]:
-    """Of the step's inputs, and of the values that annotations hold to a layout."""
+    """Yields the layouts of the step's inputs, and of the values that annotations hold to one."""
     shardings, known = forward.shardings, forward.graph.values
     for value in graph.inputs:
         yield value.name, shardings.made(known[value.name]) if value.name in known else Layout.replicated(value.rank)

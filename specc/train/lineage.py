@@ -1,4 +1,4 @@
-"""What each part of a graph with gradients has to do with its forward pass, whose plan it is to follow."""
+"""How the nodes of a training step relate to those of its forward pass, whose plan they follow."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -17,6 +17,8 @@ def key_of(node: Node) -> str:
 
 @dataclass
 class Lineage:
+    """The forward node or value that each part of a step comes from, by name."""
+
     backward: Backward
     twins: dict[str, str] = field(default_factory=dict)  # the forward value whose layout a copy of it is to have
     originals: dict[str, str] = field(default_factory=dict)  # of the nodes that compute again

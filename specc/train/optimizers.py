@@ -19,7 +19,7 @@ def check_number(name: str, number: object, limit: float = math.inf) -> float:
 
 @dataclass(frozen=True)
 class Optimizer(ABC):
-    """`learning_rate` may be a function of the number of steps that have been taken."""
+    """The base of the optimisers. `learning_rate` may be a function of the number of steps that have been taken."""
 
     learning_rate: float | Callable[[int], float] = 1e-3
 

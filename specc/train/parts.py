@@ -24,6 +24,8 @@ _TRANSFERS, _ADDITIONS, _WORK = range(3)  # their order in a tick
 
 
 class BatchPart(NamedTuple):
+    """Some rows of a batch, with the number of the first and their share of all."""
+
     feeds: dict[str, Array]
     first_row: int
     share: float  # of the batch's rows

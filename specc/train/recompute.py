@@ -27,7 +27,7 @@ def blocks_of(forward: Plan) -> dict[str, Hashable]:
 def recompute(
     graph: Graph, block_of: Callable[[Node], Hashable], backward: Sequence[Node], twins: dict[str, str]
 ) -> dict[Node, Node]:
-    """Only what passes from block to block is kept. Gives each new node's original."""
+    """Makes the backward pass compute each block again. Returns the original of each new node."""
     late, emit = set(backward), Editor(graph)
     blocks = {node: block_of(node) for node in graph.nodes if node not in late}
     inner = {

@@ -148,7 +148,7 @@ class _Walk:
             )
 
     def _take_lengths(self, node: Node, rule: Rule) -> None:
-        """Where the node computes with the number of rows, it gets the whole batch's."""
+        """Gives the whole batch's number of rows to a node that computes with it."""
         for index, (value, tensor) in enumerate(zip(node.inputs, rule.operands, strict=False)):
             if value and tensor and value.known is not None and counts_rows(value, self.batch):
                 per_row = [quotient(length, self.batch) for length in value.known.flat]

@@ -213,14 +213,14 @@ class TrainingRun:
 
 
 def _division(step: BuiltStep, plan: Plan, count: int) -> Division | None:
-    """Where the model fixes its batch, that is a part's."""
+    """Returns what divides a batch into parts. A batch size that the model fixes is that of a part."""
     rows = batch_of(step.forward.graph)
     unit = rows if isinstance(rows, int) else plan.requires.get(str(rows), 1)
     return Division(step.reductions, unit, count, step.source.folder) if step.reductions else None
 
 
 def _hollow(source: Source, trained: Container[str]) -> Source:
-    """Without the elements of the weights that the ranks hold now."""
+    """Returns the model without the elements of the weights that the ranks hold now."""
     for tensor in source.proto.graph.initializer:
         if tensor.name in trained and not tensor.external_data:
             tensor.CopyFrom(onnx.TensorProto(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims))

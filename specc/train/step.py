@@ -38,6 +38,8 @@ from specc.train.weights import Weights
 
 
 class Recipe(NamedTuple):
+    """The options that shape a training step."""
+
     optimizer: Optimizer
     clip_norm: float | None = None
     has_parts: bool = False
@@ -128,7 +130,7 @@ class _Builder:
         update.apply(self.weights, loss, statistics)
 
     def stage_of(self, node: Node) -> int:
-        """Of a node that does the work of one in the forward plan."""
+        """Returns the stage of the forward node whose work this node does."""
         return self.stages.get(key_of(node.origin), 0)
 
     def summed(self, term: Term, origin: Node | None) -> Term:
@@ -210,6 +212,8 @@ def _check(graph: Graph, weights: Sequence[Value]) -> None:
 
 
 class BuiltStep(NamedTuple):
+    """A training step, with the model, the forward plan and the reductions that it was made from."""
+
     source: Source  # annotated. The external data of frozen weights stays where it is.
     weights: Weights  # the model that it trains
     forward: Plan

@@ -72,7 +72,7 @@ class Weights:
         return True
 
     def tie(self, kept: str, dropped: str, is_transposed: bool | None = None) -> None:
-        """By default `dropped` becomes the transpose of `kept` where their shapes or their elements say so."""
+        """Makes `dropped` a copy of `kept`, or by default its transpose where their shapes or elements say so."""
         first, second = (self.stored[self._known(name, "tie")] for name in (kept, dropped))
         is_alike, is_turned = first.dims == second.dims, len(first.dims) == 2 and first.dims[::-1] == list(second.dims)
         if kept == dropped or first.data_type != second.data_type or not (is_alike or is_turned):

@@ -15,6 +15,8 @@ Conditions = Mapping[str, bool]
 
 
 class Branch(NamedTuple):
+    """One side of an If, which may lie inside a branch of another."""
+
     node: str  # the If's name, as the compiler gives it
     result: str  # the If's first
     side: str

@@ -18,7 +18,7 @@ from specc.verification.branches import Conditions, force_branches
 
 @dataclass(frozen=True)
 class Edit:
-    """`forced` collects the Ifs that were found in the ranks' segments."""
+    """The changes for one trial. `forced` collects the Ifs that were found in the ranks' segments."""
 
     conditions: Conditions = field(default_factory=dict)
     forced: set[str] = field(default_factory=set)

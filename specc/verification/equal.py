@@ -25,7 +25,10 @@ _BLOCK = 1 << 20
 
 
 class Gap(NamedTuple):
-    """`error` is relative to the reference's largest value. `cause` is empty where the two are equal."""
+    """How far a result is from its reference.
+
+    `error` is relative to the reference's largest value. `cause` is empty where the two are equal.
+    """
 
     error: float
     cause: str = ""

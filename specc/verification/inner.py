@@ -53,7 +53,7 @@ _Reader = Callable[[HostValue], HostValue]
 
 @dataclass(frozen=True)
 class Divergence:
-    """`node` and `op` are empty for an input or a weight."""
+    """The first inner tensor that differs. `node` and `op` are empty for an input or a weight."""
 
     tensor: str
     node: str

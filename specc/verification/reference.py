@@ -44,7 +44,10 @@ class Run(NamedTuple):
 
 
 class Reference:
-    """Takes a bundle's inputs, and adds those that were fixed. It also gives the intermediate values in `extra`."""
+    """Runs the source model.
+
+    Takes a bundle's inputs, and adds those that were fixed. It also gives the intermediate values in `extra`.
+    """
 
     def __init__(self, source: Source, manifest: Bundle, settings: Settings, extra: Iterable[str] = ()) -> None:
         self._source, self._settings, graph = source, settings, source.proto.graph

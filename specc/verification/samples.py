@@ -47,7 +47,7 @@ _PLAIN = Style()
 
 
 class Sampler:
-    """Makes the same inputs on every run. `graph` tells what they are for."""
+    """Makes inputs for a bundle, the same on every run. `graph` tells what they are for."""
 
     def __init__(self, graph: Graph | None, manifest: Bundle, chosen: Mapping[str, int]) -> None:
         self._manifest, self._values = manifest, {value.name: value for value in graph.inputs} if graph else {}

@@ -16,7 +16,7 @@ import specc
 from specc.runtime.backends.ort import OrtModel, Settings
 from tests.ascend.helpers import SOC, export
 from tests.ascend.rules_of_atc import violations
-from tests.sharding import assert_equal
+from tests.sharding import BLANK, assert_equal
 
 # Random numbers; and masked scores, where onnxruntime gives the lowest float and the standard -inf.
 INCOMPARABLE = "bernoulli|random|training_dropout|qk_matmul_bias_.d_mask_causal"
@@ -58,7 +58,7 @@ def test_no_operator_is_silently_changed(tmp_path, soc, opset):
         try:
             assert [text for path in package.glob("segments/*.onnx") for text in violations(path)] == []
             if not re.search(INCOMPARABLE + "|isnan_float16" * (soc != SOC), name):  # a 310P's float16 has no NaN
-                assert_equal(package, model, feeds)
+                assert_equal(package, model, feeds, BLANK)
             outcomes["with the host" if list(package.glob("host/*.onnx")) else "exported"] += 1
         except Exception as error:
             wrong[name] = str(error)[:300]

@@ -21,7 +21,7 @@ from specc.ir.graph import is_small
 from specc.passes.load import load_graph
 from specc.rules.equation import is_movable
 from specc.rules.registry import RULES, rule_of
-from tests.sharding import assert_equal
+from tests.sharding import BLANK, assert_equal
 
 RANKS = (2, 3)
 
@@ -139,7 +139,7 @@ def check(case):
             try:
                 bundle = specc.compile(case.model, Path(folder, "bundle"), spec=spec)
                 onnx.checker.check_model(bundle.path / "rank0.onnx")
-                assert_equal(bundle, case.model, case.feeds)
+                assert_equal(bundle, case.model, case.feeds, BLANK)
             except Exception as error:
                 failures.append(f"{case.name} {spec}: {type(error).__name__}: {error}")
     nodes = case.model.graph.node

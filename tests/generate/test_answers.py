@@ -65,7 +65,7 @@ def test_verify_reaches_past_the_switch(tmp_path, make, monkeypatch):
     bundle = specc.compile(source := make(), tmp_path / "bundle", tp=2)
     assert specc.verify(bundle, source).error < 1e-4
     monkeypatch.setattr("specc.generate.scheduler.Scheduler._switch_of", lambda *_: 0)
-    with pytest.raises(specc.SpeccError, match="differs on rank . after 141 tokens"):
+    with pytest.raises(specc.SpeccError, match="after 141 tokens"):
         specc.verify(bundle, source)
 
 

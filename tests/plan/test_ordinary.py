@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import specc
-from tests.sharding import model, shard, split, values
+from tests.sharding import BLANK, model, shard, split, values
 
 
 def test_a_symbolic_batch_survives_windows_resizing_and_slices():
@@ -38,7 +38,7 @@ def test_what_an_all_to_all_requires_is_known():
 @pytest.mark.parametrize("shape", [(3, 0), (0, 2), (0, 0), (3, 2)])
 def test_empty_tensors_are_reshaped_without_allowzero(shape):
     source = model("g (float[A,B] x) => (float[?] y) { f = Reshape(x, flat)  y = Neg(f) }", opset=11, flat=[-1])
-    assert split(source, 3, {"x": values((shape[0], 3 * shape[1]))}, x=[None, "d"], y=["d"]).collectives
+    assert split(source, 3, {"x": values((shape[0], 3 * shape[1]))}, BLANK, x=[None, "d"], y=["d"]).collectives
 
 
 def test_two_cuts_of_a_dimension_of_one_on_a_chip_with_few_collectives():

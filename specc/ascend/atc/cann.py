@@ -17,6 +17,8 @@ _DEEPEST_ATC = 3  # as in <home>/compiler/bin/atc
 
 @dataclass(frozen=True)
 class Atc:
+    """An installed ATC, Huawei's compiler from ONNX to OM models."""
+
     path: Path
     set_env: Path | None  # the script to source first, where the user has not
     version: str  # for people; empty if no file tells it

@@ -14,7 +14,7 @@ from specc.errors import OutsideError, warn
 
 
 class AtcTrials:
-    """Models that differ only in their names are tried once."""
+    """Asks ATC whether it builds small models. Those that differ only in their names are tried once."""
 
     def __init__(self, atc: Atc, target: Target, timeout: float) -> None:
         self._atc, self._target, self._timeout = atc, target, timeout

@@ -27,6 +27,8 @@ _OWN_FLAGS = re.compile(
 
 @dataclass(frozen=True)
 class Target:
+    """The chip that a package is built for, and the settings that it is built with."""
+
     soc: str
     devices: int
     precision: str

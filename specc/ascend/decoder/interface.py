@@ -1,4 +1,4 @@
-"""The inputs and outputs of a decoder that is told each row's span, and the lengths that it is built for."""
+"""The manifest of a decoder's package, and the lengths that its variants are built for."""
 
 import copy
 from collections.abc import Mapping
@@ -47,7 +47,7 @@ def span_bindings(manifest: Bundle, dims: Mapping[str, int], longest: int) -> li
 
 
 def window_bindings(manifest: Bundle, dims: Mapping[str, int], longest: int) -> list[dict[str, int]]:
-    """For the decoder as it is: its cache is a window of `longest` slots, with padding on the left."""
+    """Returns the variants of a decoder that is not the step, whose cache has `longest` slots and padding first."""
     decoder, batch, bindings = manifest.decoder, batch_of(manifest, dims), []
     for width in widths(longest):
         shapes = {decoder.tokens: [batch, width], decoder.positions: [batch, width], decoder.mask: [batch, longest]}

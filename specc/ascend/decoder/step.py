@@ -83,7 +83,7 @@ def _plain_attention(
 
 
 def _visible(emit: Editor, grouped: Grouped, span: Value, slots: int, offsets: Array) -> str:
-    """For the queries at these offsets among the new tokens: the cache's slots, then the new tokens."""
+    """Returns which cached and new keys the queries at these offsets among the new tokens may see."""
     starts = emit.reshape(cached_and_new(emit, span.name)[0], [grouped.batch, 1, 1, 1])
     is_new = np.arange(slots + grouped.length) >= slots
     numbers = emit.constant(np.concatenate([np.arange(slots), np.arange(grouped.length)]), INDEX)

@@ -1,4 +1,4 @@
-"""What is installed of all that building and running a package need."""
+"""Finding which parts of CANN, NPUs and MPI are installed, for `specc doctor`."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -11,6 +11,8 @@ from specc.runtime.backends.launch import mpiexec
 
 
 class Component(NamedTuple):
+    """One thing that building or running a package needs, and whether it was found."""
+
     name: str
     needed_for: str
     found: bool

@@ -96,6 +96,8 @@ _HCCL: _Signatures = {
 
 
 class CallError(OutsideError):
+    """A function of ACL or HCCL has returned an error code."""
+
     def __init__(self, function: str, code: int | None, *details: str | bytes | None) -> None:
         texts = (text.decode(errors="replace") if isinstance(text, bytes) else text for text in details if text)
         outcome = "returned a null pointer" if code is None else f"failed with code {code}"
@@ -104,7 +106,7 @@ class CallError(OutsideError):
 
 
 class Library:
-    """Its functions are attributes. Each comes from the first of `files` that has it, and raises `CallError`."""
+    """A shared library whose functions are attributes. Each comes from the first of `files` that has it."""
 
     def __init__(self, files: Sequence[str], signatures: _Signatures) -> None:
         self._signatures, self._files, errors = signatures, [], []

@@ -68,7 +68,7 @@ class Buffer:
 
 
 class Device:
-    """All work is queued on one stream, and so runs in order."""
+    """One NPU with its memory. All work is queued on one stream, and so runs in order."""
 
     def __init__(self, index: int) -> None:
         self.acl, self._index, self._seconds = initialised_acl(), index, _timeout()

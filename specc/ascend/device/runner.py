@@ -17,7 +17,7 @@ from specc.runtime.schedule import Segment
 
 
 class AclRunner:
-    """A value is a `Buffer`, or a host value that no model or transfer has needed."""
+    """Runs segments on an NPU. A value is a `Buffer`, or a host value that no model or transfer has needed."""
 
     bind = None
 

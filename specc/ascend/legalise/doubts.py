@@ -1,4 +1,4 @@
-"""What ATC will take, but may compile into something slow or inexact."""
+"""Warning of nodes that ATC accepts, but may compile into something slow or inexact."""
 
 from collections.abc import Collection, Iterable
 

@@ -15,6 +15,8 @@ _Places = dict[tuple[str, ...], dict[str, None]]  # (subject with {} for a name,
 
 
 class Findings(Faults):
+    """Collects the errors and warnings of an export, with the nodes that each concerns."""
+
     def __init__(self) -> None:
         super().__init__()
         self._refused: _Places = {}

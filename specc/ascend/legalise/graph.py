@@ -36,7 +36,10 @@ _Results = str | Sequence[str] | None
 
 
 class Legal(NamedTuple):
-    """The graph's opsets are still the source's, as are those of the nodes `on_host`. The others are the target's."""
+    """A rank's graph that ATC can take.
+
+    The graph's opsets are still the source's, as are those of the nodes `on_host`. The others are the target's.
+    """
 
     graph: Graph
     on_host: set[Node]
@@ -183,7 +186,7 @@ def _check_emitted(emit: Editor, source: Node, target: Target) -> None:
 
 
 def _branching(emit: Editor, node: Node, target: Target) -> list[str]:
-    """It works on a twin, since the host needs the branches as they were if ATC cannot take both."""
+    """Legalises a copy of an If, since the host needs the branches as they were if ATC cannot take both."""
     scratch = Editor(node.graph)
     scratch.start(node)
     scratch.again(node)

@@ -20,7 +20,10 @@ _POWERS = {"Sqrt": 0.5, "Reciprocal": -1.0}
 
 
 class Magnitudes(Intervals):
-    """`caches` gives, for inputs that hold only zeros and earlier rows of some output, that output."""
+    """Bounds on the numbers of one graph's values.
+
+    `caches` gives, for inputs that hold only zeros and earlier rows of some output, that output.
+    """
 
     def __init__(self, graph: Graph, caches: Mapping[Value, Value] | None = None) -> None:
         super().__init__(graph)

@@ -1,4 +1,4 @@
-"""What must not be computed in float16, whose largest number is 65504 and whose whole numbers end at 2048."""
+"""Choosing the nodes that must not compute in float16, which ends at 65504 and skips whole numbers past 2048."""
 
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any

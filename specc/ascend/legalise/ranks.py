@@ -1,4 +1,4 @@
-"""The ranks' graphs with static shapes, which pass from the inputs, and from each Send to its Recv."""
+"""Giving the ranks' graphs static shapes, which spread from the inputs and from each Send to its Recv."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -29,7 +29,7 @@ _Sent = dict[tuple[int, int], list[onnx.TypeProto | None]]
 
 
 class Ranks:
-    """Where the graphs come from: a bundle, as it is."""
+    """Supplies the ranks' graphs for export. This class takes a bundle's graphs as they are."""
 
     def __init__(self, folder: Path, manifest: Bundle) -> None:
         self.folder, self.manifest = folder, manifest
@@ -51,7 +51,7 @@ def newest_opset(folder: Path, manifest: Bundle) -> int:
 
 
 def static_ranks(ranks: Ranks, bound: Bundle, target: Target) -> Iterator[tuple[int, Graph]]:
-    """Each rank's graph, simplified. One that receives comes after those from whose graphs it learns the shapes."""
+    """Yields each rank's simplified graph. A rank comes after those that send it tensors, to learn their shapes."""
     sent: _Sent = {}
     pending, is_stuck = list(range(len(bound.ranks))), False
     while pending:

@@ -1,4 +1,4 @@
-"""Experts with static shapes.
+"""Giving static shapes to experts that search for their tokens, by running each on every row.
 
 An expert finds its tokens with NonZero, works on those rows, and scatters the results. Here it takes every row, and
 scatters those that were not its own to one more row, which is cut off.

@@ -22,7 +22,7 @@ from specc.source.constant import Constant, numpy_type
 
 
 def simplify(graph: Graph, opset: int) -> None:
-    """Each pass can reveal shapes, and so more work; they repeat until none is left. Shapes are folded only then."""
+    """Repeats the passes until none changes the graph, since each can reveal shapes that give another more work."""
     expand = partial(decompose, is_wanted=partial(_is_expanded, opset))
     _repeat(
         graph, [inline_branches, spell_out_lengths, _store_empty_tensors, respell, _fold_weights, route_densely, expand]
@@ -30,7 +30,7 @@ def simplify(graph: Graph, opset: int) -> None:
 
 
 def fold_again(graph: Graph) -> None:
-    """For a graph whose nodes are of two opsets, so that no new one may be written."""
+    """Simplifies a graph whose nodes are of two opsets, without writing any new node."""
     _repeat(graph, [_store_empty_tensors, _fold_weights])
 
 

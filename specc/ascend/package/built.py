@@ -1,4 +1,4 @@
-"""What ATC made for a package's segments."""
+"""Finding and copying the OM models that ATC has built for a package's segments."""
 
 import shutil
 from collections.abc import Iterable

@@ -53,7 +53,9 @@ def unemulated(program: Program) -> list[str]:
 
 
 class ChipRunner(OrtRunner):
-    """Rounds every tensor that the chip would hold in 16 bits. Sums inside a kernel are not rounded.
+    """Runs segments on a CPU as a chip would.
+
+    Rounds every tensor that the chip would hold in 16 bits. Sums inside a kernel are not rounded.
 
     `in_float16` runs a float32 package of the precision `origin` as under `fp16`. The first tensor that overflows is a
     warning, and `overflow` has that with its details.

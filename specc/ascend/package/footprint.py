@@ -13,7 +13,7 @@ from specc.schemas.package_pb2 import Package
 
 
 class Footprint(NamedTuple):
-    """Of one rank. Launches and collectives are those of its longest call."""
+    """What one rank needs of its NPU. Launches and collectives are those of its longest call."""
 
     models: int
     launches: int

@@ -26,6 +26,8 @@ LOGS = "logs"
 
 @dataclass(frozen=True, eq=False)
 class RankHome:
+    """A package's folder, as one of its ranks uses it."""
+
     folder: Path
     package: Package
     rank: int
@@ -39,21 +41,29 @@ class RankHome:
 
 @dataclass(frozen=True, eq=False)
 class PackagedSegment(Segment):
+    """A segment of a package, with its entry in the manifest."""
+
     entry: Package.Segment
     home: RankHome
 
 
 class PackagedTransfer(Transfer):
+    """A transfer of a package, whose result has a static type."""
+
     result: Tensor  # no dataclass field: ranks exchange those, to compare their schedules
 
 
 @dataclass(frozen=True, eq=False)
 class PackagedSchedule(Schedule):
+    """One rank's steps in one variant of a package."""
+
     package: Package = field(default_factory=Package)
 
 
 @dataclass(frozen=True, eq=False)
 class PackagedProgram(Program):
+    """One variant of a package."""
+
     package: Package
 
 

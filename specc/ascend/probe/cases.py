@@ -17,6 +17,8 @@ _AIPP = """aipp_op { aipp_mode: static input_format: YUV420SP_U8 csc_switch: tru
 
 @dataclass(frozen=True)
 class Case:
+    """A claim about CANN, and a small model whose package verifies only if the claim holds."""
+
     claim: str
     text: str  # in ONNX's text format, after the graph's name
     weights: Mapping[str, Array] = field(default_factory=dict)

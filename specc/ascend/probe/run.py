@@ -53,6 +53,8 @@ class CaseResult(NamedTuple):
 
 
 class Report(NamedTuple):
+    """What the probe found: the installed parts, each case's verdict, and the measured hardware."""
+
     parts: list[Component]
     outcomes: list[CaseResult]
     seconds: dict[str, float]  # of a launch, and of a small and a large AllReduce between two NPUs

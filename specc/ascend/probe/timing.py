@@ -31,7 +31,7 @@ _ELEMENTS = {"launch": 1, "small": 1, "large": MATRIX_BYTES // 4}
 
 
 def write_timing_package(folder: Path, target: Target, atc: Atc, timeout: float) -> None:
-    """It has a variant for each figure."""
+    """Writes a package with one variant for each figure that is to be timed."""
     writer, group = SegmentWriter(folder, target), range(target.devices)
     for name, count in list(_ELEMENTS.items())[: 1 if target.devices == 1 else None]:
         tensor = tensor_of("x", onnx.TensorProto.FLOAT, [count])

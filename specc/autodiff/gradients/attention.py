@@ -1,4 +1,4 @@
-"""Fused attention, whose weights are worked out again, and rotary embeddings."""
+"""Gradients of fused attention, whose weights are worked out again, and of rotary embeddings."""
 
 import math
 

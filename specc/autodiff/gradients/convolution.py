@@ -1,4 +1,4 @@
-"""Convolution and pooling, on images whose size is known."""
+"""Gradients of convolution and pooling, on images whose size is known."""
 
 import itertools
 import math

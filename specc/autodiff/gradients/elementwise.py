@@ -1,4 +1,4 @@
-"""Elementwise operators."""
+"""Gradients of the elementwise operators."""
 
 import math
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Operators that change an image's resolution."""
+"""Gradients of the operators that change an image's resolution."""
 
 import numpy as np
 

@@ -1,4 +1,4 @@
-"""Lookups and scatters, which are each other's gradients."""
+"""Gradients of lookups and scatters, each of which is the other's."""
 
 from onnx import TensorProto
 

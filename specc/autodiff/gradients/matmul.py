@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""Gradients of matrix products."""
 
 import re
 import string

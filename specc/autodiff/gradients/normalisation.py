@@ -1,4 +1,4 @@
-"""Softmax and the norms."""
+"""Gradients of Softmax and the norms."""
 
 from collections.abc import Sequence
 

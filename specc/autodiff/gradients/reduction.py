@@ -1,4 +1,4 @@
-"""Reductions, and the losses that end in one."""
+"""Gradients of reductions, and of the losses that end in one."""
 
 from collections.abc import Callable
 

@@ -1,4 +1,4 @@
-"""Operators that rearrange, join or cut. Each one's gradient is the opposite move."""
+"""Gradients of the operators that rearrange, join or cut. Each is the opposite move."""
 
 from collections.abc import Mapping, Sequence
 

@@ -1,4 +1,4 @@
-"""A bundle's plan, back from its record. Nothing is decided again: even the rules are those that were stored.
+"""Restoring a bundle's plan from its record. Nothing is decided again: even the rules are the stored ones.
 
 The plan can be costed and explained, but not lowered. Its nodes have no subgraphs, and its constants no elements.
 """

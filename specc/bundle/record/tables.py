@@ -26,6 +26,8 @@ class Table(dict[_Entry, int], Generic[_Entry]):
 
 
 class TableWriter:
+    """Fills the tables of a plan's record."""
+
     def __init__(self, record: PlanRecord) -> None:
         self.layouts: Table[Layout] = Table(record.layouts, store_layout)
         self.sizes: Table[Size] = Table(record.sizes, self._size)
@@ -74,6 +76,8 @@ class TableWriter:
 
 
 class TableReader:
+    """Reads the sizes, shapes, layouts and rules back from a record's tables."""
+
     def __init__(self, record: PlanRecord) -> None:
         self._symbols: dict[str, Symbol] = {}
         self.sizes: list[Size] = []

@@ -1,4 +1,4 @@
-"""Operators that only ATC parses. Models have them in the standard's domain, and onnxruntime has no schema for them."""
+"""The result types of the operators that only ATC parses, for which neither ONNX nor onnxruntime has a schema."""
 
 from collections.abc import Callable
 from typing import NamedTuple

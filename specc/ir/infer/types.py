@@ -23,6 +23,8 @@ _Types = dict[str, onnx.TypeProto]
 
 
 class Type(NamedTuple):
+    """A tensor's element type and shape, or else the type of a sequence, a map or an optional."""
+
     dtype: int = onnx.TensorProto.UNDEFINED
     shape: PartialShape | None = None
     container: onnx.TypeProto | None = None

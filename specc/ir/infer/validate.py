@@ -1,4 +1,4 @@
-"""The mistakes in a node that ONNX's inference lets through. Rules count on there being none."""
+"""Finding the mistakes in a node that ONNX's inference lets through. Rules count on there being none."""
 
 from collections.abc import Iterator
 from contextlib import suppress

@@ -1,4 +1,4 @@
-"""MatMulNBits with blocks that a split of its input features can fall between.
+"""Making the quantisation blocks of MatMulNBits smaller, so that the ranks can split its input features evenly.
 
 Zero points share bytes, so they are unpacked until each rank has its own. And blocks that straddle the heads of the
 attention before them are made smaller, which repeats their scales.

@@ -1,4 +1,4 @@
-"""Readers of a sequence of known length take its tensors from where it did. No layout can describe a sequence."""
+"""Removing sequences of known length, which no layout can describe, so that their readers take the tensors."""
 
 import itertools
 import operator

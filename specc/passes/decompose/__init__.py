@@ -1,4 +1,4 @@
-"""Fused operators as plain ones, for a target that lacks them or a gradient that has no rule for them."""
+"""Rewriting fused operators as plain ones, for a target that lacks them or a gradient that has no rule for them."""
 
 from collections.abc import Callable, Sequence
 

@@ -24,7 +24,9 @@ def refuse_variations(node: Node) -> None:
 
 
 class Grouped:
-    """The heads that share a key are rows of one product, so the cache is not repeated.
+    """Writes the pieces of one GroupQueryAttention.
+
+    The heads that share a key are rows of one product, so the cache is not repeated.
 
     Norms and rotations are written as onnxruntime's operators, which have decompositions of their own.
     """

@@ -1,4 +1,4 @@
-"""The operators that write into a key-value cache, at positions known only at run time."""
+"""Decompositions of the operators that write into a KV cache, at positions known only at run time."""
 
 import numpy as np
 from onnx import TensorProto

@@ -1,4 +1,4 @@
-"""A root-mean-square norm, however it is spelled, as one SimplifiedLayerNormalization."""
+"""Fusing a root-mean-square norm, however it is spelled, into one SimplifiedLayerNormalization."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""`x * cos + rotate_half(x) * sin` as one RotaryEmbedding.
+"""Fusing `x * cos + rotate_half(x) * sin` into one RotaryEmbedding.
 
 The graph still computes its own angles, once a call, since some models rescale them as the text grows.
 """

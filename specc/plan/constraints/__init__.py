@@ -1,1 +1,1 @@
-"""What the annotations require of each value and node, checked against the rules."""
+"""Turning annotations into constraints on values and nodes."""

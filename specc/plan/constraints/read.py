@@ -44,6 +44,8 @@ class NodeConstraint(NamedTuple):
 
 @dataclass
 class Constraints:
+    """The layouts, splits and stages that the annotations fix, from which propagation starts."""
+
     stage_axis: Axis
     pins: dict[Value, ValueConstraint]
     node_constraints: dict[Node, NodeConstraint] = field(default_factory=dict)

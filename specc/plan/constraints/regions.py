@@ -20,7 +20,7 @@ _STATISTICS = frozenset(
 
 @dataclass(eq=False)
 class Region:
-    """Every loop that has a given factor, if splitting it takes no more than a sum at each of the `ends`.
+    """The loops that one factor runs through, if splitting it takes no more than a sum at each of the `ends`.
 
     With one end, it may also take the statistics of norms.
     """

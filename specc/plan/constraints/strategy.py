@@ -16,7 +16,7 @@ Strategy = Sequence[Sequence[int]]
 
 
 class Subject(NamedTuple):
-    """What one tuple of a strategy describes."""
+    """The operand or result that one tuple of a strategy describes."""
 
     value: Value
     tensor: Indexing

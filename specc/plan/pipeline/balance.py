@@ -30,7 +30,7 @@ class _Cuts(NamedTuple):
 
 
 class StageLoad(NamedTuple):
-    """What stages are balanced by: predicted time on the hardware, and weights."""
+    """The measure that stages are balanced by: their predicted time on the hardware, and their weights."""
 
     hardware: Hardware = DEFAULT
     weights_share: float = 0.5

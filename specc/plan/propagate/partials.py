@@ -1,4 +1,4 @@
-"""Where a partial value is left partial for longer, because it then shrinks or joins another."""
+"""Leaving a partial sum unresolved for longer, where it then shrinks or is added to another."""
 
 from collections.abc import Iterable, Mapping, Set
 

@@ -16,6 +16,8 @@ _UNSCALED = ("Add", "Cast", "Concat", "Neg", "Scatter", "ScatterElements", "Scat
 
 @dataclass
 class Shardings:
+    """How each node is split, and from that the layout in which each value is made and needed."""
+
     rules: Rules
     assignments: dict[Node, Layout]
     pins: Mapping[Value, ValueConstraint]

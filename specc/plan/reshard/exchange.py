@@ -45,7 +45,7 @@ class Moved(NamedTuple):
 
 @dataclass(frozen=True)
 class Redistribution:
-    """Each rank gets exactly what it lacks, from the replica that shares its other coordinates."""
+    """A change of layout in which each rank gets what it lacks, from the replica that shares its other coordinates."""
 
     shape: Shape
     source: Layout

@@ -18,6 +18,8 @@ from specc.plan.reshard.steps import ReshardStep, Route, busiest
 
 
 class Resharder:
+    """Finds and remembers the cheapest route from one layout to another, with the collectives that a target has."""
+
     def __init__(self, devices: int, collectives: frozenset[str] = EVERY_COLLECTIVE) -> None:
         self.devices, self.collectives = devices, collectives
         self._routes: dict[tuple[Shape, Layout, Layout], Route] = {}

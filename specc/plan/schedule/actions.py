@@ -47,6 +47,8 @@ class Communication(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Compute:
+    """The action of running a node on a stage, with its operands and results in their layouts."""
+
     node: Node
     rule: Rule
     assignment: Layout
@@ -63,6 +65,8 @@ class Compute:
 
 @dataclass(frozen=True, slots=True)
 class Reshard:
+    """The action of changing a value's layout within one stage."""
+
     source: ShardedValue
     target: ShardedValue
     route: Route
@@ -85,7 +89,7 @@ class Reshard:
 
 @dataclass(frozen=True, slots=True)
 class StageSend:
-    """Each rank sends its part to the rank in the same place of another stage."""
+    """The action in which each rank sends its part of a value to the rank in the same place of another stage."""
 
     source: ShardedValue
     target: ShardedValue

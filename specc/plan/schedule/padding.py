@@ -1,4 +1,4 @@
-"""Whether an action stays right where a cut length is rounded up, and ranks hold rows that belong to no token."""
+"""Telling whether an action stays right when a split length is rounded up, so that ranks hold padding."""
 
 from specc.ir.graph import FLOATS, Value
 from specc.layout.layout import Layout

@@ -1,4 +1,4 @@
-"""All that the page shows. The scripts only arrange it, so its figures are those that the terminal gets."""
+"""The data that the page shows. The scripts only arrange it, so its figures are those that the terminal gets."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -25,6 +25,8 @@ _MOST_CANDIDATES = 6
 
 
 class PageRows:
+    """Builds the page's rows from a plan and its cost."""
+
     def __init__(self, price: PlanCost) -> None:
         self.price, self.plan, self.counter = price, price.plan, price.cost_model.counter
         self.rows: list[Json] = []

@@ -1,4 +1,4 @@
-"""All ranks in this process, taking turns."""
+"""The backend that runs all ranks in this process, in turns."""
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
@@ -16,6 +16,8 @@ from specc.source.constant import Array
 
 
 class LocalJob:
+    """A job of one process, which has every rank and nothing to agree on."""
+
     rank = 0
 
     def ranks(self, count: int) -> Sequence[int]:
@@ -41,6 +43,8 @@ class LocalJob:
 
 
 class LocalCommunicator:
+    """Carries out transfers on the arrays of ranks that share this process."""
+
     def connect(self, schedules: Mapping[int, Schedule]) -> None:
         """Nothing to prepare: the executor sees every rank, and so sees a deadlock."""
 

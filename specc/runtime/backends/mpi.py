@@ -32,6 +32,8 @@ ERRORS = {kind.exit_status: kind for kind in (SpeccError, UsageError, OutsideErr
 
 
 class MpiJob:
+    """A job with one MPI process for each rank."""
+
     def __init__(self) -> None:
         self._process = world()
         self.world, self.host, self.until = self._process.everyone, self._process.host, self._process.until
@@ -49,7 +51,9 @@ class MpiJob:
         return len(cores) / rivals
 
     def warn_of_pinning(self) -> None:
-        """By default, Open MPI's mpiexec binds each of one or two ranks to a single core, however many are idle."""
+        """Warns if Open MPI's mpiexec has bound each rank to a single core while others are idle, as it does by
+        default.
+        """
         if library().get_vendor()[0] == "Open MPI" and sys.platform == "linux":
             used, offered = len(usable_cores()) * self.host.size, len(os.sched_getaffinity(os.getppid()))
             if 2 * used <= offered:

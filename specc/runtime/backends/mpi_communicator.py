@@ -65,6 +65,8 @@ def _persistent(request: Any) -> Callable[[], Any]:
 
 
 class MpiCommunicator:
+    """Carries out transfers between MPI processes, with one MPI communicator for each group."""
+
     def __init__(self, job: MpiJob) -> None:
         self._job, self._world, self._rank = job, job.world, job.rank
         self._groups: dict[tuple[int, ...], Any] = {}

@@ -41,6 +41,8 @@ _PLAIN = frozenset(TensorProto.DataType.Value(name) for name in _NUMPY_TYPES.upp
 
 @dataclass(frozen=True)
 class Settings:
+    """How an onnxruntime session is made."""
+
     threads: int = 1
     optimize: bool = True
     provider: str = CPU
@@ -123,7 +125,7 @@ class OrtModel:
             raise SpeccError(f"onnxruntime cannot run {self._subject}", _cause(error)) from None
 
     def bind(self, operands: Buffers, results: Buffers) -> Bound:
-        """See `SegmentRunner.bind`."""
+        """Ties the session to buffers, as `SegmentRunner.bind` describes."""
         updates_in_place = any(result is not None and result is it for result in results for it in operands)
         if not self._is_numeric or not (updates_in_place or all(result is not None for result in results)):
             return Bound(partial(self._run_copying, operands, results))
@@ -181,6 +183,8 @@ class OrtModel:
 
 
 class OrtRunner:
+    """Runs each segment in an onnxruntime session of its own."""
+
     def __init__(self, settings: Settings) -> None:
         self._settings, self._spare_threads = settings, _MOST_THREADS
         self.bind = None if settings.provider in _DEVICES else OrtModel.bind
@@ -210,7 +214,7 @@ class OrtRunner:
         return OrtModel(model, segment.folder, settings, segment.name)
 
     def _next_settings(self) -> Settings:
-        """Each session has a thread pool of its own, and thousands of segments must not use up all threads."""
+        """Gives the next session its threads. Each has its own pool, and thousands of them must not use up all threads."""
         extra = min(self._settings.threads - 1, self._spare_threads // _SHARES_OF_THREADS)
         self._spare_threads -= extra
         return replace(self._settings, threads=1 + extra, takes_turns=True)

@@ -21,6 +21,8 @@ INHERITED = ("column", "experts", "stage")  # the keys that mean the same for th
 
 @dataclass
 class Annotations:
+    """A spec as it applies to one graph: the layouts of values, and the annotations of nodes."""
+
     pins: dict[Value, ValueConstraint] = field(default_factory=dict)
     keys: dict[Named, dict[str, NodeAnnotation]] = field(default_factory=dict)  # which annotation gives each key
 

@@ -1,4 +1,4 @@
-"""Between a spec's meshes, axes and layouts and the compiler's."""
+"""Converting between a spec's meshes, axes and layouts and the compiler's."""
 
 import math
 from collections.abc import Iterable

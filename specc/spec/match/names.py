@@ -12,7 +12,10 @@ _Thing = TypeVar("_Thing")
 
 
 class Names:
-    """A pattern is an `fnmatch` glob over the whole name, and an exact name always matches itself."""
+    """Looks up values and nodes by pattern.
+
+    A pattern is an `fnmatch` glob over the whole name, and an exact name always matches itself.
+    """
 
     def __init__(self, graph: Graph) -> None:
         self.values_by_name = {name: [value] for name, value in graph.values.items()}

@@ -18,6 +18,8 @@ _LONGEST_SHOWN = 80
 
 @dataclass(frozen=True, slots=True)
 class Item:
+    """A value of a spec file, with the file and line that it stands in."""
+
     value: "str | list[Item] | dict[str, Item]"
     place: str
     is_quoted: bool = False

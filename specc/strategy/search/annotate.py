@@ -1,4 +1,4 @@
-"""A decision as annotations."""
+"""Writing the search's decision as annotations."""
 
 import glob
 

@@ -48,6 +48,8 @@ _Lead = Iterator[float]
 
 
 class SearchRequest(NamedTuple):
+    """What to search for: the graph, the user's annotations, the hardware, the objective and the limits."""
+
     graph: Graph
     rules: Rules
     spec: Spec  # the user's
@@ -59,6 +61,8 @@ class SearchRequest(NamedTuple):
 
 
 class Search:
+    """Finds the best plan for a request, within its time limit."""
+
     def __init__(self, request: SearchRequest) -> None:
         self.request, self.deadline = request, time.monotonic() + request.seconds
         graph, rules, spec = request.graph, request.rules, request.spec

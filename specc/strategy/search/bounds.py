@@ -1,4 +1,4 @@
-"""What no plan on so many devices and stages can beat. It spares the search from planning most of them."""
+"""Lower bounds on the time and memory of any plan, which spare the search from planning most meshes."""
 
 from specc.ir.graph import Node
 from specc.plan.cost import CostModel
@@ -6,6 +6,8 @@ from specc.strategy.search.groups import NodeGroups, batch_lengths
 
 
 class Bounds:
+    """Lower bounds for one graph on one kind of hardware."""
+
     def __init__(self, groups: NodeGroups, cost_model: CostModel) -> None:
         self._groups, self._hardware = groups, cost_model.hardware
         # Splitting a node divides all of its time but the kernel's start.

@@ -1,4 +1,4 @@
-"""The times that the search charges. What the target has no collective for takes for ever."""
+"""The times that the search charges for nodes and layout changes. What a target cannot run takes for ever."""
 
 import math
 from collections.abc import Hashable, Sequence
@@ -17,6 +17,8 @@ from specc.strategy.search.groups import NodeGroup
 
 
 class Changes:
+    """Prices the nodes and layout changes of one mesh."""
+
     def __init__(self, cost_model: CostModel, rules: Rules) -> None:
         self.cost_model, self._rules = cost_model, rules
         self._least: dict[Hashable, tuple[float, bool]] = {}

@@ -53,7 +53,7 @@ class EdgeGroup(NamedTuple):
 
 
 class NodeGroups:
-    """All that the search needs of a graph and that no mesh changes."""
+    """A graph's nodes and values in groups, which is all that the search needs of it on any mesh."""
 
     def __init__(self, graph: Graph, rules: Rules, constraints: Constraints) -> None:
         self.graph, self.rules, self.constraints = graph, rules, constraints

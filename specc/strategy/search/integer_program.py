@@ -44,6 +44,8 @@ class _Charge:
 
 
 class Solution(NamedTuple):
+    """The columns that the solver chose, and a lower bound on the objective."""
+
     bound: float  # on the objective; infinite if nothing is possible
     columns: NDArray[np.float64] | None  # the best whole solution found
 

@@ -11,6 +11,8 @@ from specc.strategy.search.groups import GroupSlot, NodeGroup, NodeGroups
 
 
 class Options:
+    """The splits that each group may choose from on one mesh, with the layouts that follow from them."""
+
     def __init__(self, groups: NodeGroups, axes: Sequence[Axis], cost_model: CostModel) -> None:
         self.groups, self.axes, self.cost_model = groups, axes, cost_model
         self._kinds = splittable_kinds(cost_model.resharder.collectives)

@@ -22,17 +22,23 @@ from specc.strategy.search.usage import PerStage, Usage
 
 
 class Goal(NamedTuple):
+    """What a mesh's integer program must achieve: the memory to fit in, and the time to beat."""
+
     is_pipelined: bool  # the busiest stage counts, and not the sum
     memory: float | None  # the limit; `None` asks for the least
     to_beat: float = math.inf  # in seconds. What cannot be part of a cheaper plan is left out.
 
 
 class Decision(NamedTuple):
+    """How each node is split, and how each weight and input is stored."""
+
     assignments: dict[Node, Layout]
     stored: dict[Value, Layout]  # the weights that are kept in smaller pieces than they are used in
 
 
 class Problem:
+    """Builds the integer program of one mesh, and reads a decision from its solution."""
+
     def __init__(self, options: Options, usage: Usage, stage_axis: Axis, goal: Goal) -> None:
         self.options, self.usage, self.stage_axis, self.goal = options, usage, stage_axis, goal
         self.groups, self.cost_model = options.groups, options.cost_model

@@ -15,7 +15,7 @@ PerStage = NDArray[np.float64]
 
 
 class Moment(NamedTuple):
-    """A node as it runs."""
+    """A point of the program at which memory may peak: one node as it runs."""
 
     group: NodeGroup
     operands: list[tuple[int, EdgeGroup, bool]]  # each with its slot, and whether it is an activation that ends here
@@ -24,6 +24,8 @@ class Moment(NamedTuple):
 
 
 class Usage:
+    """Counts the groups and edges of each stage, and finds the moments of most memory."""
+
     def __init__(self, groups: NodeGroups, stages: Mapping[Node, tuple[int, ...]], count: int) -> None:
         self.groups, self.stages, self.count = groups, stages, count
         self.nodes: dict[NodeGroup, PerStage] = defaultdict(lambda: np.zeros(count))

@@ -1,4 +1,4 @@
-"""A mixture of experts as one `Experts` node, so that a layout can deal whole experts out.
+"""Rewriting a mixture of experts as one `Experts` node, so that a layout can deal whole experts out.
 
 The node's body is one expert: it takes a total and gives that total with the expert's work added. The first operand
 is the total to start from, which is zeros. The last `stacks` operands have a row for each expert, and the body gets

@@ -1,4 +1,4 @@
-"""Experts that are written out one after another, each adding its part to a total.
+"""Stacking experts that the exporter wrote one after another, each adding its part to a total.
 
 How an expert finds its tokens does not matter. They are the same nodes but for their constants, which get stacked.
 """

@@ -1,4 +1,4 @@
-"""Experts whose weights are stacked, and picked out for each token. Each is made to pick out its tokens instead."""
+"""Rewriting experts whose weights are gathered for each token, so that each expert gathers its tokens instead."""
 
 import numpy as np
 

@@ -73,7 +73,7 @@ class LoadedProgram(Generic[Value]):
         return values
 
     def bind(self, lengths: Mapping[str, int], given: RankValues[Array] | None = None) -> Replay[Value]:
-        """Binds buffers by `lengths`, which needs ranks that declare their transfers alike, as specc's own graphs do."""
+        """Binds buffers by `lengths`, if the ranks declare their transfers alike, as specc's own graphs do."""
         return self.executor.bind(lengths if self.manifest.graphs else None, given)
 
     def replay(self, lengths: Mapping[str, int]) -> Replay[Value]:

@@ -214,7 +214,7 @@ class OrtRunner:
         return OrtModel(model, segment.folder, settings, segment.name)
 
     def _next_settings(self) -> Settings:
-        """Gives the next session its threads. Each has its own pool, and thousands of them must not use up all threads."""
+        """Gives the next session its threads. Each has a pool, and thousands of pools must not use up all."""
         extra = min(self._settings.threads - 1, self._spare_threads // _SHARES_OF_THREADS)
         self._spare_threads -= extra
         return replace(self._settings, threads=1 + extra, takes_turns=True)

@@ -7,8 +7,6 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from specc.api.backends import open_backend, open_programs
 from specc.ascend.package.emulate import ChipRunner, narrows, unemulated
 from specc.ascend.package.read import is_package
@@ -23,7 +21,7 @@ from specc.report.text import counted
 from specc.runtime.backend import Backend
 from specc.runtime.backends.ort import OrtRunner, Settings, usable_cores
 from specc.runtime.feeds import lengths_of, named_lengths
-from specc.runtime.inputs import Inputs, check_input_choice, given_inputs, read_inputs
+from specc.runtime.inputs import Inputs, check_input_choice, given_inputs
 from specc.runtime.rows import row_unit
 from specc.runtime.schedule import Program
 from specc.source.model import ModelLike, Source, open_model
@@ -179,7 +177,7 @@ def _verify_steps(
     inputs: Inputs | None,
     tolerance: _Tolerance,
 ) -> Iterator[Verification]:
-    """Verifies a decoder as it generates, at each batch size in turn. Given rows are repeated to fill the batch."""
+    """Verifies a decoder as it generates, at each batch size in turn. Only process 0 opens the model."""
     job, decoder = backend.job, None
     with job.raise_on_all():
         interface, text = open_decoder(programs)
@@ -188,33 +186,28 @@ def _verify_steps(
         with job.raise_on_all():
             if job.rank == 0:
                 check_fingerprint(source := open_model(model), interface.manifest)
-                reference = StepReference(Edit().source(source), interface.manifest, longest)
-                if inputs is None:
-                    texts = reference.texts(batch, interface.vocabulary)
-                else:
-                    given = given_tokens(interface, read_inputs(interface.manifest, inputs))
-                    texts = iter([given[np.arange(batch) % len(given)]])
-                if reference.takes_any_length:
-                    tokens, expected = reference.steadiest(texts, tolerance.of_samples(source))
-                    beyond = reference.unreached() if inputs is None else []
-                    facts = [
-                        tokens,
-                        list(expected),
-                        [it.logits for it in expected.values()],
-                        tolerance.of(source),
-                        beyond,
-                    ]
+                reference = StepReference(
+                    Edit().source(source), interface.manifest, longest, tolerance.of_samples(source)
+                )
+                if inputs is not None:
+                    tokens, expected = reference.read(given_tokens(interface, inputs, batch))
+                elif reference.takes_any_length or interface.decoder.span:
+                    tokens, expected = reference.read_random(batch, interface.vocabulary)
+                wanted = list(expected), [each.logits for each in expected.values()]
+                facts = [tokens, *wanted, tolerance.of(source), reference.pools_tokens] if expected else None
         with job.abort_on_error():
-            facts = job.broadcast(facts, 0)
-        if facts is None:
-            return
-        tokens, ends, logits, used, unproved = facts
-        decoder = decoder or LoadedDecoder(interface, backend, True, longest, Edit().program)
+            if (facts := job.broadcast(facts, 0)) is None:
+                return
+        tokens, ends, logits, used, pools_tokens = facts
+        # A fused operator rounds differently, which moves dynamically quantised activations by whole steps.
+        decoder = decoder or LoadedDecoder(interface, backend, not pools_tokens, longest, Edit().program)
         with job.abort_on_error():
             gaps = step_gaps(decoder, tokens, dict(zip(ends, logits, strict=True)), used)
+        name, error, unproved = interface.decoder.logits, max(each.error for each, _ in gaps.values()), []
         with job.raise_on_all():
-            name, error = interface.decoder.logits, max(each.error for each, _ in gaps.values())
-            unproved += judge_steps(gaps, expected, name, tolerance.given is not None) if job.rank == 0 else []
+            if job.rank == 0:
+                unproved = judge_steps(gaps, expected, name, tolerance.given is not None)
+                unproved += reference.unreached() if inputs is None else []
         dims, ranks = {"tokens": tokens.shape[1]}, len(interface.manifest.ranks)
         yield Verification(error, used, {name: error}, dims, ranks, unproved=job.broadcast(unproved, 0))
 

@@ -48,6 +48,11 @@ class DecoderInputs:
         """Tells whether any of the sizes depends on the number of new or cached tokens."""
         return any(self._counts.get(atom.name) for size in sizes for atom in symbols(size))
 
+    def may_have_tokens(self, value: Value) -> bool:
+        """Tells whether a dimension of the value counts tokens, or is known only at run time."""
+        is_opaque = value.sizes is None or any(atom.kind == "opaque" for size in value.dims for atom in symbols(size))
+        return is_opaque or self.counts_tokens(value.dims)
+
     def is_length(self, value: Value) -> bool:
         """Tells whether folding has found the value's elements to be such sizes."""
         return value.known is not None and not value.constant and self.counts_tokens(value.known.flat)
@@ -65,8 +70,10 @@ class DecoderInputs:
     def pools_tokens(self) -> bool:
         """Tells whether a node takes statistics over a call's new tokens, as dynamic quantisation does."""
 
+        cached = self.lengths(CallSize(0, 0, 1))
+
         def is_new(size: Size) -> bool:
-            return self.counts_tokens([size]) and self.rates(size)[0] == 0
+            return self.counts_tokens([size]) and not any(cached.get(atom.name) for atom in symbols(size))
 
         nodes = {node.signature: node for node in self.graph if node.operands and node.operands[0] in self.activations}
         return any(node.operands[0].dtype in FLOATS and pools_over(rule_of(node), is_new) for node in nodes.values())

@@ -90,9 +90,9 @@ class SwitchFinder:
         for node in graph:
             lengths = [value for value in node.operands if value in self._lengths or inputs.is_length(value)]
             others = [value for value in node.operands if value not in lengths and not value.from_weights]
-            is_short = not node.subgraphs and not any(inputs.counts_tokens(value.dims) for value in node.results)
+            is_short = not node.subgraphs and not any(map(inputs.may_have_tokens, node.results))
             # A mask or the positions give the length when their tokens are reduced away.
-            is_counted = all(it not in inputs.activations and inputs.counts_tokens(it.dims) for it in others)
+            is_counted = all(it not in inputs.activations and inputs.may_have_tokens(it) for it in others)
             if is_short and (lengths or others) and is_counted and not graph.parent:
                 self._lengths.update(node.results)
                 yield from (value for value in node.results if value.dtype == TensorProto.BOOL)

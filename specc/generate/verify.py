@@ -11,18 +11,20 @@ from specc.generate.interface import Interface
 from specc.generate.load import LoadedDecoder
 from specc.generate.runner import runner_for
 from specc.generate.scheduler import Scheduler, TokenSequence
+from specc.runtime.inputs import Inputs, read_inputs
 from specc.source.constant import Array
 from specc.verification.equal import Gap, gap, scale_of
 
 
-def given_tokens(interface: Interface, feeds: Mapping[str, Array]) -> Array:
+def given_tokens(interface: Interface, inputs: Inputs, batch: int) -> Array:
+    """Returns the user's rows of tokens, repeated to fill the batch."""
     name, longest = interface.decoder.tokens, interface.decoder.longest
-    tokens = np.asarray(feeds.get(name, ()))
+    tokens = np.asarray(read_inputs(interface.manifest, inputs).get(name, ()))
     if tokens.ndim != 2 or tokens.dtype.kind not in "iu" or not tokens.size or tokens.shape[1] > longest:
         raise SpeccError(f'the inputs must have "{name}", as whole numbers of [rows, 1 to {longest} tokens]')
     if not 0 <= tokens.min() <= tokens.max() < interface.vocabulary:
         raise SpeccError(f'"{name}" has a token beyond the {interface.vocabulary} of the model')
-    return tokens
+    return tokens[np.arange(batch) % len(tokens)]
 
 
 def step_gaps(

@@ -24,7 +24,6 @@ from specc.ir.graph import FLOATS, Graph, Node, Use, Value
 from specc.ir.inputs import declared_inputs
 from specc.ir.write import write_model
 from specc.layout.size import Size, quotient
-from specc.passes.canonicalise.masks import look_up_flat_masks_by_row
 from specc.passes.fold import remove_dead_nodes
 from specc.passes.rewrite import Editor, rewrite
 from specc.plan.plan import Plan
@@ -59,8 +58,6 @@ def batch_reductions(forward: Source, plan: Plan, parameters: Collection[str]) -
     dims = {it.name: it.size for it in plan.spec.dims if it.name not in unbound} | plan.graph.batch_aliases
     graph = load_for_gradients(forward, parameters, dims, {it.name: it.value for it in plan.spec.fix})
     _spell_out_means(graph)
-    look_up_flat_masks_by_row(graph)
-    remove_dead_nodes(graph)
     walk = _Walk(graph, next((graph.values[name].dims[dim] for name, dim in rows), 1), parameters)
     for node in graph.nodes:
         walk.visit(node)

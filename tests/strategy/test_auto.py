@@ -166,10 +166,10 @@ def test_any_graph_gives_the_unsharded_result(slow, drawn):
     source, feeds, spec = drawn
     given_only = specc.check(source, spec=spec, hardware=slow).predicted
     assert (
-        shard(source, feeds, spec=spec, auto=True, hardware=slow).plan.predicted.latency_seconds
+        shard(source, feeds, BLANK, spec=spec, auto=True, hardware=slow).plan.predicted.latency_seconds
         <= given_only.latency_seconds
     )
-    assert shard(source, feeds, devices=4, auto=True, hardware=slow).plan.gap is not None
+    assert shard(source, feeds, BLANK, devices=4, auto=True, hardware=slow).plan.gap is not None
 
 
 @pytest.mark.parametrize(

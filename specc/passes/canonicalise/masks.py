@@ -15,17 +15,11 @@ _BATCH_DIMS_OPSET = 12
 
 
 def look_up_masks_by_row(graph: Graph) -> bool:
-    """Rewrites the dynamo exporter's form: a GatherND of pairs of a row and a position."""
-    return rewrite(graph, _by_row)
-
-
-def look_up_flat_masks_by_row(graph: Graph) -> bool:
-    """Rewrites TorchScript's form: a Gather from the flattened mask, at `row * length + position`."""
-    return rewrite(graph, _flat_by_row)
+    return rewrite(graph, lambda emit, node: _by_row(emit, node) or _flat_by_row(emit, node))
 
 
 def _by_row(emit: Editor, node: Node) -> list[str] | None:
-    """Writes an equal GatherND that leaves the row's own number out of its indices."""
+    """Rewrites the dynamo exporter's GatherND of pairs of a row and a position, so that it leaves the row out."""
     if node.op != "GatherND" or node.domain or node.attrs.get("batch_dims") or node.opset < _BATCH_DIMS_OPSET:
         return None
     mask, indices = node.operands
@@ -45,6 +39,7 @@ def _by_row(emit: Editor, node: Node) -> list[str] | None:
 
 
 def _flat_by_row(emit: Editor, node: Node) -> str | None:
+    """Rewrites TorchScript's Gather from the flattened mask, at `row * length + position`."""
     flatten = node.input().producer() if node.op == "Gather" and not node.domain and node.axis() == 0 else None
     if not flatten or flatten.op != "Flatten" or (flatten.input().rank, flatten.axis(1)) != (2, 2):
         return None

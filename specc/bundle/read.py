@@ -16,7 +16,7 @@ from specc.files import inside
 from specc.progress import progress
 from specc.schemas.bundle_pb2 import Bundle, WeightFile
 from specc.schemas.plan_pb2 import PlanRecord
-from specc.source.constant import Constant, numpy_type
+from specc.source.constant import Constant, DataFiles, numpy_type
 from specc.source.model import Source, read_bytes
 from specc.source.structure import check_structure
 from specc.source.text_files import TEXT_FILES
@@ -99,11 +99,10 @@ def stored_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
 
 def weight_files(model: onnx.ModelProto, folder: Path) -> frozenset[Path]:
     """The files that hold a model's external data, all of which must be inside `folder` and long enough."""
-    files: set[str] = set()
+    files: DataFiles = {}
     for tensor in stored_tensors(model):
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
-            Constant(tensor, folder)
-            files.update(entry.value for entry in tensor.external_data if entry.key == "location")
+            Constant(tensor, folder, files)
     return frozenset(inside(folder, location) for location in files)
 
 

@@ -11,7 +11,7 @@ from specc.cost.hardware import Link
 from specc.strategy.search.groups import tied
 from tests import transformers
 from tests.random_graphs import annotated_graphs
-from tests.sharding import model, shard
+from tests.sharding import BLANK, model, shard
 from tests.strategy.helpers import SLOW, mlp, preset_predictions, profile
 
 pytestmark = pytest.mark.filterwarnings("ignore::specc.SpeccWarning")

@@ -182,7 +182,7 @@ def _verify_steps(
     with job.raise_on_all():
         interface, text = open_decoder(programs)
     for batch in interface.batches:
-        longest, expected, facts = longest_of(interface, text, batch), dict[int, Expected](), None
+        longest, expected, facts = longest_of(interface, text), dict[int, Expected](), None
         with job.raise_on_all():
             if job.rank == 0:
                 check_fingerprint(source := open_model(model), interface.manifest)

@@ -10,7 +10,7 @@ from typing import BinaryIO
 import xxhash
 
 from specc.layout.layout import slice_of
-from specc.lower.weights import Slot, WeightGroup, WeightGroups
+from specc.lower.weights import WeightGroup, WeightGroups, WeightSlot
 from specc.progress import progress
 from specc.schemas.bundle_pb2 import WeightFile
 from specc.source.constant import Array, to_bytes
@@ -53,7 +53,7 @@ def write_weights(weight_groups: WeightGroups, folder: Path) -> list[WeightFile]
 def _write_group(group: WeightGroup, folder: Path, pool: Executor, advance: Callable[[float], None]) -> list[_File]:
     files = {rank: _File(folder / group.file(rank)) for rank in group.holders()}
 
-    def write(slot: Slot, row: int, block: Array, rank: int) -> None:
+    def write(slot: WeightSlot, row: int, block: Array, rank: int) -> None:
         piece = slice_of(block, slot.layout, slot.constant.shape, rank, row)
         files[rank].append(to_bytes(slot.constant.packed(piece)))
 

@@ -44,15 +44,16 @@ class Interface:
         wider = (it for it in self._variants if it.batch == step.batch and (it.new or 0) > 1)
         return [*sorted((it for it in wider if it.total == step.total), key=lambda it: -(it.new or 0)), step]
 
-    def longest(self, prompts: int) -> int | None:
+    def longest(self) -> int | None:
         """The most tokens that the graphs take."""
-        limits = self.decoder.longest, self.variants_for(prompts)[-1].total, *(n.at_most for n in self._length_needs())
+        limits = self.decoder.longest, self.variants_for(1)[-1].total, *(n.at_most for n in self._length_needs())
         return min(filter(None, limits), default=None)
 
     @property
     def batches(self) -> list[int]:
-        """The batch sizes that the programs are built for, or else the smallest one that they take."""
-        return sorted({step.batch or self.row_unit for step in self._steps})
+        """The batch sizes that a step is built for. Any other decoder is only called with its smallest."""
+        sizes = sorted({step.batch or self.row_unit for step in self._steps})
+        return sizes if self.decoder.span else sizes[:1]
 
     @property
     def is_package(self) -> bool:

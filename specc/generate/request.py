@@ -46,8 +46,8 @@ class Request(NamedTuple):
     end_tokens: Sequence[int]
 
 
-def longest_of(interface: Interface, text: Text, prompts: int = 1) -> int:
-    return min(filter(None, (interface.longest(prompts), text.longest, LONGEST_TEXT)))
+def longest_of(interface: Interface, text: Text) -> int:
+    return min(filter(None, (interface.longest(), text.longest, LONGEST_TEXT)))
 
 
 def make_requests(
@@ -84,9 +84,9 @@ def _given_settings(options: GenerateOptions) -> dict[str, Any]:
 
 def _room(interface: Interface, text: Text, prompts: Sequence[Sequence[int]], count: int) -> int:
     """Returns how many tokens fit after the longest prompt, which must be `count` or more."""
-    longest, length = longest_of(interface, text, len(prompts)), max(map(len, prompts))
+    longest, length = longest_of(interface, text), max(map(len, prompts))
     if length + count > longest:
-        is_of_package = interface.is_package and longest == interface.longest(len(prompts))
+        is_of_package = interface.is_package and longest == interface.longest()
         raise SpeccError(
             f"a prompt of {length} tokens and {count} new ones are more than the {longest} that the "
             + ("package was exported for" if is_of_package else "model takes"),

@@ -13,7 +13,9 @@ from specc.source.constant import Constant
 
 
 def write_model(graph: Graph, typed: Callable[[Node], object] = lambda node: node.domain) -> onnx.ModelProto:
-    """Writes the whole graph. The results of `typed` nodes are declared: by default, those that ONNX cannot infer."""
+    """Writes the whole graph, after adding the nodes that compute its sizes. The results of `typed` nodes are declared:
+    by default, those that ONNX cannot infer.
+    """
     compute_sizes(graph)
     model = write_nodes(graph, graph.nodes, graph.inputs, graph.outputs, graph.kept)
     model.graph.value_info.extend(value_info(it) for node in graph if typed(node) for it in node.results if it.dtype)

@@ -17,7 +17,7 @@ from specc.source.constant import Constant, stored_bytes
 _ALIGNMENT = 64
 
 
-class Slot(NamedTuple):
+class WeightSlot(NamedTuple):
     """A weight in one layout. Its slices stand at the same offset in each file of their group."""
 
     constant: Constant
@@ -31,7 +31,7 @@ class WeightGroup:
 
     number: int
     axes: Axes
-    slots: list[Slot] = field(default_factory=list)
+    slots: list[WeightSlot] = field(default_factory=list)
     end: int = 0
 
     def file(self, rank: int) -> str:
@@ -70,7 +70,7 @@ class WeightGroups:
             key = frozenset(self._stages[value, layout]), unordered(layout.axes)
             weight_group = self._groups.setdefault(key, WeightGroup(len(self._groups), key[1]))
             offset = -(-weight_group.end // _ALIGNMENT) * _ALIGNMENT
-            weight_group.slots.append(Slot(value.constant, layout, offset))
+            weight_group.slots.append(WeightSlot(value.constant, layout, offset))
             shape = value.constant.packed_shape([evaluate(length) for length in layout.local_shape(value.dims)])
             weight_group.end = offset + stored_bytes(value.dtype, math.prod(shape))
             self._places[value, layout] = weight_group, offset

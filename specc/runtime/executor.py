@@ -66,6 +66,7 @@ class Executor(Generic[Value]):
         # Each rank's seconds. A transfer's time includes waiting for the other members.
         self.computing, self.communicating = dict.fromkeys(schedules, 0.0), dict.fromkeys(schedules, 0.0)
         self._unbound = self._actions(None, {})
+        self.unbound: Replay[Value] = Replay(self._unbound)  # it holds no memory between runs
 
     def reset_clocks(self) -> None:
         for clock in (self.computing, self.communicating):

@@ -208,7 +208,7 @@ class TrainingRun:
         if self._unrolled_parts:
             feeds = {in_part(name, index): it for index, part in enumerate(parts) for name, it in part.items()}
         with self._job.abort_on_error():
-            values = self._state.run(loaded, feeds, loaded.replay(lengths[0]))
+            values = self._state.run(loaded, feeds, loaded.executor.unbound)
             return float(loaded.whole(self._step.loss, values)), bool(loaded.whole(self._step.is_finite, values))
 
 

@@ -38,9 +38,9 @@ def test_a_long_prompt_is_read_in_chunks_between_the_tokens_of_the_others():
 def test_lanes_share_a_step_and_no_padding_passes_the_longest_text():
     scheduler, _ = started([8, 17], lanes=2, longest=18)
     assert take(scheduler, 3) == [[(0, 8), (0, 8)], [(8, 1), (8, 8)], [(9, 1), (16, 1)]]
-    scheduler, (first, _) = started([14, 2], lanes=2, longest=18)
+    scheduler, (first, second) = started([14, 2], lanes=2, longest=18)
     take(scheduler, 2)
-    scheduler.remove(_)
+    scheduler.remove(second)
     scheduler.add(TokenSequence([0] * 9, 12))
     assert (first.cached, take(scheduler, 1)) == (14, [[(14, 1), (0, 4)]])
 

@@ -58,11 +58,16 @@ def feeds_for(source, lengths=None, **given):
 
 
 def assert_equal(bundle, source, feeds, unproved=None, **options):
-    """Fails unless `verify` proves every output on `feeds`, apart from doubts that match the pattern `unproved`."""
+    """Fails unless `verify` proves every output on `feeds`, apart from doubts that match the pattern `unproved`.
+
+    Returns whether there was no doubt.
+    """
     try:
         specc.verify(bundle, source, feeds, **options)
     except specc.UnprovedError as error:
         assert unproved and all(re.search(unproved, doubt) for doubt in error.verification.unproved), error
+        return False
+    return True
 
 
 def shard(source, feeds=None, unproved=None, **options):

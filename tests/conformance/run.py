@@ -37,6 +37,7 @@ class Outcome(NamedTuple):
     operators: set  # of the test, if it has a single node
     runs: int
     failures: list
+    unproved: int = 0  # splits that are equal, but whose outputs are constant or whose branches did not all run
 
 
 @cache
@@ -128,7 +129,7 @@ def specs(case):
 def check(case):
     if not passes_on_onnxruntime(case):
         return Outcome(set(), 0, [])
-    failures = []
+    failures, unproved = [], 0
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
         warnings.simplefilter("ignore", specc.SpeccWarning)
         try:
@@ -139,11 +140,13 @@ def check(case):
             try:
                 bundle = specc.compile(case.model, Path(folder, "bundle"), spec=spec)
                 onnx.checker.check_model(bundle.path / "rank0.onnx")
-                assert_equal(bundle, case.model, case.feeds, BLANK)
+                unproved += not assert_equal(bundle, case.model, case.feeds, f"{BLANK}|no sample takes|never ran")
             except Exception as error:
                 failures.append(f"{case.name} {spec}: {type(error).__name__}: {error}")
     nodes = case.model.graph.node
-    return Outcome({(node.domain, node.op_type) for node in nodes if len(nodes) == 1}, len(specs(case)), failures)
+    return Outcome(
+        {(node.domain, node.op_type) for node in nodes if len(nodes) == 1}, len(specs(case)), failures, unproved
+    )
 
 
 def main(parts):
@@ -158,6 +161,7 @@ def main(parts):
     failed = sum(len(outcome.failures) for outcome in outcomes)
     print(f"{sum(bool(outcome.runs) for outcome in outcomes)} of {len(cases)} tests pass on onnxruntime")
     print(f"{sum(outcome.runs for outcome in outcomes)} splits of them, {failed} wrong or failed")
+    print(f"{sum(outcome.unproved for outcome in outcomes)} are equal, but unproved")
     print(f"{len(operators & RULES.keys())} of their {len(operators)} operators have a rule; these have none:")
     print(" ".join(sorted(name for _, name in operators - RULES.keys())))
     return int(failed > 0)

@@ -14,7 +14,7 @@ from specc.source.constant import Array, limits_of
 from specc.source.walk import all_nodes, every_node, node_tensors
 
 HALF_TOLERANCE = 1e-2  # where anything is computed in 16 bits
-ROUNDINGS = 16  # how many times the effect of one rounding a correct split may be off by
+ROUNDINGS = 10  # how many times the effect of one rounding an output may be off by
 NEAR_ZERO = 1e-3  # beside 1, or beside the tensors that an output comes from
 
 _MASK = 1e30  # beyond it a number stands for infinity, as in an attention mask

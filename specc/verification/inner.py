@@ -34,7 +34,6 @@ from specc.source.walk import read_names
 from specc.verification.caches import blanked
 from specc.verification.edits import Edit
 from specc.verification.equal import (
-    ROUNDINGS,
     distance,
     epsilon_of,
     gap,
@@ -44,6 +43,8 @@ from specc.verification.equal import (
     tiniest_of,
 )
 from specc.verification.reference import Reference
+
+_INNER_ROUNDINGS = 16  # how many times the effect of one rounding an inner tensor may be off by
 
 # Weights stay `Constant`s until they are compared, so that only one is in memory.
 _Values = Mapping[str, HostValue | Constant]
@@ -188,7 +189,7 @@ class InnerTensors:
         if not (partial := self._layout(first, whole)) or not partial.partial or partial.reduction != "sum":
             return None
         total, bound = self._assembled(first, whole), self._assembled(first, np.abs(whole), np.abs)
-        bound = bound.astype(np.float64) * ROUNDINGS * epsilon_of(whole) + tiniest_of(whole)
+        bound = bound.astype(np.float64) * _INNER_ROUNDINGS * epsilon_of(whole) + tiniest_of(whole)
         for holding, layout in ((it, found) for it in later if (found := self._layout(it, whole))):
             for rank, got, how in self._pieces(holding, layout, whole) if not layout.partial else ():
                 with np.errstate(invalid="ignore"):
@@ -222,7 +223,7 @@ class InnerTensors:
         if not is_float(whole):  # a comparison or a rounding that the last bit decides may fall either way
             return own if all(np.array_equal(other, whole) for other in others) else None
         noise = max(distance(blanked(other, self._specified.get(name)), whole) for other in others)
-        return self._divergence(name, whole, tolerance, ROUNDINGS * noise)
+        return self._divergence(name, whole, tolerance, _INNER_ROUNDINGS * noise)
 
     def _alone(self, result: str) -> OrtModel:
         """The result's node, and those before it whose results the ranks never had, since a pass replaced them."""

@@ -28,6 +28,7 @@ _LONGEST_CHECKED = 1 << 14  # tokens. The source's memory grows with the square 
 
 _USUAL_TOKENS = 160  # more than one chunk
 _MOST_TEXTS = 4
+_FLIPPED = 0.1  # how far logits may move where dynamic quantisation rounds some activations the other way
 _STEPS, _STEPS_AT_A_LANDMARK = 20, 4  # of one token each
 
 
@@ -130,7 +131,7 @@ def judge_steps(
     """Raises for a difference, and returns what is not proved. `gaps` has the worst rank's for each length."""
     wrong = {end: found for end, found in gaps.items() if found[0].cause}
     for end, ((error, cause), rank) in wrong.items():
-        if is_strict or not is_rounding(error, expected[end].moved):
+        if is_strict or error > _FLIPPED or not is_rounding(error, expected[end].moved):
             message = f'the output "{logits}" differs on rank {rank} after {end} tokens: {cause}'
             raise DifferenceError([SpeccError(message)], None)
     doubt = f"the logits differ at {len(wrong)} of {len(gaps)} positions, as far as the source's own do in steps"

@@ -58,10 +58,10 @@ def place_dependent(inputs: DecoderInputs, with_positions: bool = True) -> set[V
 def mask_constants(inputs: DecoderInputs) -> set[int]:
     """Returns the whole numbers that attention's masks are made with, such as the width of a window or a chunk."""
     found = {node.attrs.get("local_window_size", 0) for node in inputs.graph}
+    empty = inputs.lengths(CallSize(0, 0, 0))
     for node in inputs.side_nodes():
         if any(inputs.counts_tokens(value.dims) for value in node.results):
             numbers = (it.known for it in node.operands if it.known is not None and it.dtype in INDEX_TYPES)
-            empty = inputs.lengths(CallSize(0, 0, 0))
             found.update(abs(evaluate(it.item(), empty)) for it in numbers if it.size == 1)
     return found
 

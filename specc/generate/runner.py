@@ -24,7 +24,7 @@ from specc.generate.load import LoadedDecoder
 from specc.generate.scheduler import Limits, Step
 from specc.runtime.backend import CopyRange
 from specc.runtime.executor import RankValues, Replay
-from specc.runtime.loaded import LoadedProgram
+from specc.runtime.loaded import LoadedProgram, first_holders
 from specc.runtime.state import ShardedState, ShardedTensor
 from specc.schemas.bundle_pb2 import Bundle
 from specc.source.constant import Array
@@ -110,7 +110,7 @@ class Runner(ABC):
         """Returns the rows and ids that each rank has logits for."""
         name, ids = self._decoder.logits, np.arange(self._interface.vocabulary)
         parts = self._programs[0].producers[name]
-        ranks = parts if of_replicas else {part: rank for rank, part in sorted(parts.items(), reverse=True)}.values()
+        ranks = parts if of_replicas else first_holders(parts).values()
         return {it: (take(name, np.arange(batch), parts[it][:1]), take(name, ids, parts[it][-1:])) for it in ranks}
 
 

@@ -100,9 +100,14 @@ class LoadedProgram(Generic[Value]):
         return whole_of(self.backend, name, holders, _pieces(name, values))
 
 
+def first_holders(holders: Holders) -> dict[Part, int]:
+    """Returns the lowest rank that has each part."""
+    return {part: rank for rank, part in sorted(holders.items(), reverse=True)}
+
+
 def whole_of(backend: Backend[Value], name: str, holders: Holders, pieces: Mapping[int, Value]) -> HostValue:
     """Joins one replica of each piece, and returns the whole tensor in every process."""
-    first = {part: rank for rank, part in sorted(holders.items(), reverse=True)}
+    first = first_holders(holders)
     if () in first:
         return _piece(backend, first[()], pieces)
     return join(name, [(part, np.asarray(_piece(backend, rank, pieces))) for part, rank in first.items()])

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import numpy as np
 
 from specc.ascend.legalise.precision import FLOAT16_MAX
-from specc.bundle.read import read_graph
+from specc.bundle.read import rank_source, read_graph
 from specc.errors import SpeccError, nearest
 from specc.passes.load import load_graph
 from specc.runtime.backend import Backend, HostValue
@@ -16,7 +16,6 @@ from specc.runtime.loaded import load_intact
 from specc.runtime.rows import rows_of
 from specc.runtime.schedule import Program
 from specc.runtime.segments import open_bundle
-from specc.source.model import Source
 from specc.spec.match.names import Names
 
 _SAFE = FLOAT16_MAX / 2  # other inputs may reach further than the sample
@@ -34,7 +33,7 @@ def chosen_nodes(
 def _matching(bundle: Program, globs: Sequence[str]) -> Iterator[str]:
     unmatched, known = set(globs), set[str]()
     for file in (rank.model for rank in bundle.manifest.ranks if globs):
-        names = Names(load_graph(Source(read_graph(bundle.folder, file), bundle.folder / file), passes=()))
+        names = Names(load_graph(rank_source(bundle.folder, file), passes=()))
         known.update(names.nodes_by_name)
         unmatched -= {glob for glob in globs if names.nodes(glob)}
         yield from (node.name for glob in globs for node in names.nodes(glob))
@@ -52,7 +51,7 @@ def _overflowing(bundle: Program, feeds: Mapping[str, HostValue]) -> Iterator[st
     )
     with Backend(LocalJob(), OrtRunner(settings), LocalCommunicator()) as backend:
         loaded = load_intact(program, backend)
-        loaded.executor.run(values := loaded.scatter(given := rows.take(feeds, rows.padded)))
+        values = loaded.run(given := rows.take(feeds, rows.padded))
     for graph, own in zip(graphs, values.values(), strict=True):
         large = {name for name, value in {**given, **own}.items() if _is_large(value)}
         yield from (node.name for node in graph.node if not large.isdisjoint([*node.input, *node.output]))

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from specc.cost.hardware import Work
 from specc.ir.graph import Node, Value
+from specc.ir.infer.recurrence import delta_net_heads, linear_attention_heads
 from specc.ir.schema import MIXTURES
 from specc.layout.layout import Layout
 from specc.layout.size import Shape, evaluate, product
@@ -21,8 +22,10 @@ _READ_WHAT_THEY_GIVE = _ops("EmbedLayerNormalization Gather GatherBlockQuantized
 _FUNCTIONS = _ops(
     "BiasGelu Cos Elu Erf Exp FastGelu Gelu Log LogSoftmax Mish QuickGelu Selu Sigmoid Sin Softmax Softplus Swish Tanh"
     " GroupNormalization InstanceNormalization LayerNormalization RMSNormalization SimplifiedLayerNormalization"
-    " SkipLayerNormalization SkipSimplifiedLayerNormalization"
+    " GatedRMSNorm LinearAttentionGate SkipLayerNormalization SkipSimplifiedLayerNormalization"
 )
+_RECURRENCES = {"GatedDeltaNet": delta_net_heads, "LinearAttention": linear_attention_heads}
+_PRODUCTS_A_TOKEN = 3  # with a recurrence's state: by the key, for the update, and by the query
 
 
 def copying(size: float) -> Work:
@@ -74,8 +77,11 @@ class WorkCounter:
         if not node.operands:
             return 0
         first, made = node.operands[0], self._count(node.results[0].dims)
-        if "Conv" in node.op and (kernel := max(node.operands[1:], key=lambda v: v.rank, default=first)).rank > 2:
+        kernels = node.operands[1:2] if node.op == "CausalConvWithState" else node.operands[1:]
+        if "Conv" in node.op and (kernel := max(kernels, key=lambda v: v.rank, default=first)).rank > 2:
             return 2 * (self._count(first.dims) if "Transpose" in node.op else made) * self._count(kernel.dims[1:])
+        if node.op in _RECURRENCES:
+            return _PRODUCTS_A_TOKEN * 2 * made * _RECURRENCES[node.op](node).key_size if rule.loops else 0
         if node.op.endswith("Attention") and first.rank > 2:
             projections = 6 * made * self._count(first.dims[-1:]) if rule.features else 0
             return projections + 4 * made * self._key_length(node)

@@ -15,9 +15,12 @@ from specc.layout.size import Shape, Size, broadcast_parts, quotient, symbol, sy
 # For each operand, the dimension that has the batch.
 _BATCH_DIMS: dict[str, dict[int, int]] = {
     **dict.fromkeys(["DynamicQuantizeLSTM", "GRU", "LSTM", "RNN"], {0: 1, 4: 0, 5: 1, 6: 1}),  # noqa: RUF024
+    "CausalConvWithState": {0: 0, 3: 0},
     "EmbedLayerNormalization": {0: 0, 1: 0, 7: 0},
     "GridSample": {0: 0, 1: 0},
     "GroupQueryAttention": {0: 0, 1: 0, 2: 0, 3: 0, 4: 0, 5: 0},
+    "LinearAttention": {0: 0, 1: 0, 2: 0, 3: 0, 4: 0, 5: 0},
+    "MRotaryEmbedding": {0: 0, 1: 1},
     "MultiHeadAttention": {0: 0, 1: 0, 2: 0, 6: 0, 7: 0},
 }
 
@@ -90,7 +93,7 @@ def _ties(node: Node, shapes: list[Shape]) -> Iterator[Tie]:
         yield from _broadcast_ties([shape[:-2] for shape in shapes])
     elif node.op == "Conv":
         yield Tie(shapes[0][1], shapes[1][1] * node.attrs.get("group", 1))
-    elif places := _BATCH_DIMS.get(node.op):
+    elif (places := _BATCH_DIMS.get(node.op)) and not node.attrs.get("state_window"):
         dims = {at: 0 if node.attrs.get("layout") else dim for at, dim in places.items() if node.has_input(at)}
         yield from itertools.starmap(Tie, itertools.pairwise(node.input(at).dims[dim] for at, dim in dims.items()))
     if node.op == "GroupQueryAttention" and node.has_input(3):

@@ -107,7 +107,7 @@ def _table_lengths(use: Use) -> list[Size]:
             return list(node.input().dims[node.attrs.get("batch_dims", 0) :][:depth])
         if node.op == "OneHot" and use.operand == 0 and (depth_value := node.input(1).known) is not None:
             return [int(evaluate(size)) for size in depth_value.astype(object).flat if not isinstance(size, float)]
-        if node.op == "RotaryEmbedding" and use.operand == (1 if node.domain else 3):
+        if node.op in ("MRotaryEmbedding", "RotaryEmbedding") and use.operand == (1 if node.domain else 3):
             return [node.input(2).dims[0]]
     except (UnsupportedError, IndexError):  # the table's shape is unknown
         pass

@@ -76,6 +76,11 @@ def runtime_operators() -> dict[tuple[str, str], Any]:
     return {(schema.domain, schema.name): schema for schema in schemas}
 
 
+def is_operator(op: str, opset: int, domain: str) -> bool:
+    """Tells whether ONNX or onnxruntime defines it. onnxruntime then ignores a model's function of the same name."""
+    return schema_of(op, opset, domain) is not None or (domain == CONTRIB and (domain, op) in runtime_operators())
+
+
 def parse_type(text: str, shape: Sequence[int | str | None] = ()) -> onnx.TypeProto:
     """Reads `seq(tensor(float))`. onnxruntime reports an unknown rank as no dimensions."""
     kind, _, inner = text.removesuffix(")").partition("(")

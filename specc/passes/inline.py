@@ -9,6 +9,7 @@ from specc.ir.graph import Call, Graph, Node, Value
 from specc.ir.infer.control import taken_branch
 from specc.ir.names import fresh
 from specc.ir.read import GraphReader, identity
+from specc.ir.schema import is_operator
 from specc.ir.write_node import write_attributes
 from specc.passes.rewrite import Editor, rewrite
 from specc.source.structure import FunctionKey, callee, functions_of
@@ -22,7 +23,8 @@ def inline_functions(graph: Graph) -> None:
 
 def _inline_calls(graph: Graph, nodes: Sequence[Node], functions: Mapping[FunctionKey, onnx.FunctionProto]) -> None:
     for node in nodes:
-        if not (function := node.source and functions.get(callee(node.source))):
+        function = node.source and functions.get(callee(node.source))
+        if not function or is_operator(node.op, node.opset, node.domain):
             for subgraph in node.subgraphs:
                 _inline_calls(subgraph, subgraph.nodes, functions)
             continue

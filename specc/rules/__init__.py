@@ -26,6 +26,7 @@ from specc.rules import (  # noqa: F401 - importing a family registers it
     selection,
     sequences,
     shaping,
+    stateful,
     traced,
 )
 from specc.rules.registry import rule_of, slots

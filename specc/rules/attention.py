@@ -108,12 +108,12 @@ def projection_and_attention(node: Node) -> Rule:
 
 
 @rule_for("RotaryEmbedding")
-@rule_for("RotaryEmbedding", CONTRIB)
+@rule_for("MRotaryEmbedding RotaryEmbedding", CONTRIB)
 def rotary_embedding(node: Node) -> Rule:
     heads = node.parameter("num_heads", 0)
     if node.domain == CONTRIB:
         # A single position is the offset of the sequence's start.
-        tables, whole = "b s, -, -", ["d", "s"] if product(node.input(1).dims) == 1 else ["d"]
+        tables, whole = "_ b s, -, -", ["d", "s"] if product(node.input(1).dims) == 1 else ["d"]
         heads = heads or quotient(node.input().dims[-1], 2 * node.input(2).dims[-1])
     else:
         tables, whole = "-, -, b s" if node.has_input(3) else "b s _, b s _", ["d"]

@@ -82,6 +82,12 @@ def skip_layer_norm(node: Node) -> Rule:
     return loops(node, "... _, ... _, _, _, _ -> ... _, ... 1, ... 1, ... _", broadcast=True)
 
 
+@rule_for("GatedRMSNorm", CONTRIB)
+def gated_rms_norm(node: Node) -> Rule:
+    """Each group of features, as many as the scale has, stays whole."""
+    return loops(node, "... h*c, c, ... h*c -> ... h*c", whole=["c"])
+
+
 @rule_for("BatchNormalization")
 def batch_norm(node: Node) -> Rule:
     """In training, the ranks that split the batch or the image exchange each channel's statistics."""

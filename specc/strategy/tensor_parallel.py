@@ -90,7 +90,9 @@ class TensorParallel:
     def _tables(self) -> list[tuple[Value, int]]:
         """The largest that the inputs index and its like, and others until those that are left hardly count."""
         found = self._indexed()
-        largest, left, chosen = max((it.nbytes for it in found), default=0), sum(it.nbytes for it in found), []
+        largest = max((it.nbytes for it in found), default=0)
+        found = {it: dim for it, dim in found.items() if 2 * it.nbytes > largest or not self._only_enters_blocks(it)}
+        left, chosen = sum(it.nbytes for it in found), []
         for value in sorted(found, key=lambda value: -value.nbytes):
             if 2 * value.nbytes > largest or left * (self.axis.size - 1) > 2 * _SMALL * self.total:
                 chosen.append(value)
@@ -99,6 +101,17 @@ class TensorParallel:
                     cause = f'the {rows} rows of "{value.name}" are split unevenly over {self.axis.size} ranks'
                     warn(f"{cause}; {_dividing(rows, self.axis)}")
         return [(value, dim) for value, dim in found.items() if value in chosen]
+
+    def _only_enters_blocks(self, table: Value) -> bool:
+        """Tells whether its rows go straight into split blocks, as rotary angles do, and so join no other sum."""
+        reached, seen = [table], set[Node]()
+        for value in reached:
+            readers = {node for node, _ in value.uses()} - seen
+            if value.is_graph_output() or not readers.isdisjoint(self.layers):
+                return False
+            seen |= readers
+            reached += [result for node in readers - self.inside for result in node.results]
+        return True
 
     def _indexed(self) -> dict[Value, int]:
         from_inputs, found = {value for value in self.graph.inputs if not value.is_weight}, {}

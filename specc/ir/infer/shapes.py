@@ -12,6 +12,7 @@ import numpy as np
 from specc.errors import UndecidableError, UnsupportedError
 from specc.ir.collectives import COLLECTIVES, POINT_TO_POINT
 from specc.ir.graph import Node, Value
+from specc.ir.infer.recurrence import delta_net_shapes, linear_attention_shapes
 from specc.ir.infer.windows import CONVOLUTIONS, POOLS, is_channels_last, slides
 from specc.ir.schema import BROADCASTING, SPECC
 from specc.layout.size import (
@@ -273,6 +274,16 @@ def _cached_attention(node: Node) -> list[PartialShape]:
     return [[*query[:-1], width], *([batch, heads, past + new, size] for batch, heads, past, size in caches)]
 
 
+def _multi_head_attention(node: Node) -> list[PartialShape]:
+    """Each cache grows by the new keys, unless it is a buffer whose filled length is an operand."""
+    heads, (query, key, value) = node.attrs["num_heads"], (node.input(index).dims for index in range(3))
+    if len(query) != 3 or len(key) != 3 or node.has_input(8):
+        return [[*query[:2], heads * value[3]]] if len(query) == 3 and len(value) == 4 else []
+    batch, total = query[0], key[1] + (node.input(6).dims[2] if node.has_input(6) else 0)
+    caches = ([batch, heads, total, floor_divide(width, heads)] for width in (key[2], value[2]))
+    return [[*query[:2], value[2]], *caches, [batch, heads, query[1], total]]
+
+
 def _grouped_attention(node: Node) -> list[PartialShape]:
     """A cache grows to the total length if that is more, unless it is a sliding one."""
     (batch, tokens, width), heads, groups = (
@@ -343,7 +354,10 @@ _SHAPES: dict[str, Callable[[Node], PartialShape]] = {
 
 _SEVERAL_SHAPES: dict[str, Callable[[Node], Sequence[PartialShape]]] = {
     "DynamicQuantizeLSTM": _recurrent,
+    "GatedDeltaNet": delta_net_shapes,
     "GroupQueryAttention": _grouped_attention,
+    "LinearAttention": linear_attention_shapes,
     "MaxPool": lambda node: [_sliding(node)] * 2,
+    "MultiHeadAttention": _multi_head_attention,
     "TopK": _top_k,
 }

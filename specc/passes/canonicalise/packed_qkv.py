@@ -9,14 +9,30 @@ from functools import cache, partial
 
 from specc.errors import UnsupportedError
 from specc.ir.graph import Graph, Node, Value
+from specc.ir.infer.recurrence import delta_net_heads
 from specc.layout.size import evaluate
 from specc.passes.canonicalise.parts import computed_part, last_axis_parts
 from specc.passes.rewrite import Editor, rewrite
 
 
 def split_packed_qkv(graph: Graph) -> bool:
+    is_unpacked = rewrite(graph, lambda emit, node: None if node in graph.kept else unpacked_delta_net(emit, node))
     # The parts of a value are listed once, before the first of its readers is replaced.
-    return rewrite(graph, partial(_from_three_products, cache(_parts_read)))
+    return rewrite(graph, partial(_from_three_products, cache(_parts_read))) or is_unpacked
+
+
+def unpacked_delta_net(emit: Editor, node: Node) -> list[str] | None:
+    """Writes a packed GatedDeltaNet again with three operands. Any other node gives `None`."""
+    if node.op != "GatedDeltaNet" or node.has_input(1):
+        return None
+    try:
+        heads, tokens = delta_net_heads(node), node.input().dims[:-1]
+    except UnsupportedError:
+        return None
+    shapes = [(heads.keys, heads.key_size), (heads.keys, heads.key_size), (heads.values, heads.value_size)]
+    parts = emit.ops(3, "Split", node.input().name, axis=-1, split=[count * size for count, size in shapes])
+    by_head = (emit.reshape(part, [*tokens, *shape]) for part, shape in zip(parts, shapes, strict=True))
+    return emit.again(node, *by_head, label="unpacked")
 
 
 def _from_three_products(parts_read: Callable[[Value], list[range]], emit: Editor, node: Node) -> list[str] | None:

@@ -5,10 +5,12 @@ the factor that reaches the next linear layer without meeting a node that needs 
 """
 
 import math
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from specc.ir.graph import Node
+from specc.ir.graph import Node, Value, made_by, producers
+from specc.ir.schema import REARRANGING, UNARY
 from specc.layout.size import Size, is_integral, quotient
 from specc.rules import Rules, slots
 from specc.rules.rule import Indexing, Kind, Rule
@@ -16,6 +18,8 @@ from specc.rules.rule import Indexing, Kind, Rule
 _STATISTICS = frozenset(
     "LayerNormalization ReduceL2 ReduceMean ReduceSumSquare RMSNormalization SimplifiedLayerNormalization".split()  # noqa: SIM905
 )
+
+_Place = tuple[int, Size]  # a loop or a dimension, and the factor's `outer` in it
 
 
 @dataclass(eq=False)
@@ -26,7 +30,7 @@ class Region:
     """
 
     size: int
-    places: dict[Node, tuple[int, Size]] = field(default_factory=dict)  # the loop, and the factor's `outer` in it
+    places: dict[Node, _Place] = field(default_factory=dict)
     ends: list[Node] = field(default_factory=list)  # the linear layers that contract it
     has_norm: bool = False
 
@@ -57,27 +61,55 @@ def has_weight(node: Node) -> bool:
 
 def _follow(start: Node, loop: int, outer: Size, size: int, rules: Rules) -> Region | None:
     region, seen = Region(size), set()
-    queue: list[tuple[Node, tuple[int, Size]]] = [(start, (loop, outer))]
-    for node, place in queue:
+    queue: deque[tuple[Node, _Place]] = deque([(start, (loop, outer))])
+    last: deque[tuple[Node, int, _Place]] = deque()  # a node, its slot, and the factor's place in that tensor
+
+    def reach(node: Node, slot: int, found: _Place) -> bool:
+        rule = rules[node]
+        there = _in_loops(rule, (rule.operands + rule.results)[slot], *found, size)
+        # A producer that cannot split the factor is no obstacle: its result is sliced, for free.
+        is_reader = slot < len(rule.operands)
+        if there and (is_reader or rule.loops[there[0]].kind is Kind.FREE):
+            queue.append((node, there))
+        return there is not None or not is_reader
+
+    while queue or last:
+        if not queue:
+            if (step := last.popleft())[0] not in region.places and not reach(*step):
+                return None
+            continue
+        node, place = queue.popleft()
+        is_new = node not in region.places
         if not _enter(region, node, place, rules) or (region.has_norm and len(region.ends) > 1):
             return None
-        for _, value, tensor in slots(node, rules[node]):
+        for _, value, tensor in slots(node, rules[node]) if is_new else ():
             if value in seen or value.is_fixed or (found := rules[node].place_in(tensor, *place)) is None:
                 continue
             seen.add(value)
-            for reader, operand in value.uses():
-                if (there := _in_loops(rules[reader], rules[reader].operands[operand], *found, size)) is None:
-                    return None
-                queue.append((reader, there))
-            # A producer that cannot split the factor is no obstacle: its result is sliced, for free.
-            if maker := value.producer():
-                there = _in_loops(rules[maker], rules[maker].results[maker.writes.index(value)], *found, size)
-                if there and rules[maker].loops[there[0]].kind is Kind.FREE:
-                    queue.append((maker, there))
+            steps = [(reader, operand, found) for reader, operand in value.uses()]
+            steps += [(maker, maker.slot(value), found) for maker in producers([value])]
+            if is_regrouped(value):
+                last += steps
+            elif not all(reach(*step) for step in steps):
+                return None
     return region if region.ends or not region.has_norm else None
 
 
-def _enter(region: Region, node: Node, place: tuple[int, Size], rules: Rules) -> bool:
+def is_regrouped(value: Value) -> bool:
+    """Tells whether the value is a part of a stateful convolution's result, and is wider than another part.
+
+    Linear attention's values are, where they outnumber its keys. The state's channels are then no product with the key
+    heads as a factor. So the convolution splits each run of channels alike, and the ranks exchange this part after it.
+    """
+    if (split := made_by(value, "Split")) is None or value.nbytes == min(part.nbytes for part in split.results):
+        return False
+    source = split.input()
+    while (maker := source.producer()) and (maker.op in UNARY or maker.op in REARRANGING):
+        source = maker.input()
+    return maker is not None and maker.op == "CausalConvWithState"
+
+
+def _enter(region: Region, node: Node, place: _Place, rules: Rules) -> bool:
     if node in region.places:
         return region.places[node] == place
     rule, region.places[node] = rules[node], place
@@ -107,7 +139,7 @@ def _is_inner_norm(node: Node, loop: int, rules: Rules) -> bool:
     return maker is not None
 
 
-def _in_loops(rule: Rule, tensor: Indexing | None, dim: int, outer: Size, size: int) -> tuple[int, Size] | None:
+def _in_loops(rule: Rule, tensor: Indexing | None, dim: int, outer: Size, size: int) -> _Place | None:
     for loop, offset in rule.offsets(tensor.dims[dim]) if tensor else ():
         within = quotient(outer, offset)
         room = quotient(rule.loops[loop].size, within) if within is not None and is_integral(within) else None

@@ -13,11 +13,12 @@ from specc.ir.graph import Graph, Node, Value
 from specc.layout.layout import Layout, Placed, compare
 from specc.layout.mesh import Axes
 from specc.plan.constraints.read import Constraints
+from specc.plan.constraints.regions import is_regrouped
 from specc.plan.propagate.shardings import Shardings
 from specc.rules import slots
 from specc.rules.rule import FREE_ONLY, Indexing, Kind, Rule
 
-_ELEMENTWISE, _PASS_THROUGH, _COMMUNICATING, _BROADCAST = range(4)
+_ELEMENTWISE, _PASS_THROUGH, _COMMUNICATING, _BROADCAST, _REGROUPED = range(5)
 
 
 class Reason(NamedTuple):
@@ -67,10 +68,11 @@ class _Propagation:
         touching = list(value.uses())
         if (producer := value.producer()) and producer in self.rules:
             touching.append((producer, producer.slot(value)))  # type: ignore[arg-type]
+        last = (_REGROUPED,) if is_regrouped(value) else ()
         for node, slot in touching:
             rule = self.rules[node]
             if node is not sender and (tensor := (rule.operands + rule.results)[slot]):
-                for turn in _turns(rule, tensor, is_operand=slot < len(rule.operands)):
+                for turn in last or _turns(rule, tensor, is_operand=slot < len(rule.operands)):
                     # Of two offers to one node, the larger tensor's is taken first.
                     heapq.heappush(self.offers, (turn, self.graph.position[node], -value.nbytes, slot))
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from specc.generate.marian import MarianTokenizer
 from specc.generate.tokenizer import Tokenizer
 
 # What loses its spaces where a tokenizer asks for `clean_up_tokenization_spaces`, in transformers' order.
@@ -15,7 +16,7 @@ class Detokenizer:
     A token's text can depend on the tokens before it, as a leading space does. `context` has those before the answer.
     """
 
-    def __init__(self, tokenizer: Tokenizer, context: Sequence[int]) -> None:
+    def __init__(self, tokenizer: Tokenizer | MarianTokenizer, context: Sequence[int]) -> None:
         self._tokenizer, self._context = tokenizer, list(context)
         self._waiting: list[int] = []  # the tokens of a character that is not yet complete
         self._uncleaned = ""

@@ -9,8 +9,9 @@ from typing import Any
 from specc.errors import OutsideError, SpeccError
 from specc.generate.chat import ChatTemplate, Messages
 from specc.generate.config import Stored, stored_settings
+from specc.generate.marian import DEFAULT_TOKENS, MarianTokenizer
 from specc.generate.tokenizer import Tokenizer, named_tokens, tokenizer_config
-from specc.source.text_files import TOKENIZER, TextFiles, read_json, read_text
+from specc.source.text_files import SOURCE_PIECES, TOKENIZER, TextFiles, has_tokenizer, read_json, read_text
 
 _LENGTHS = ("context_length", "max_position_embeddings", "n_positions")
 
@@ -20,10 +21,17 @@ class Text:
 
     def __init__(self, files: TextFiles, place: str) -> None:
         self._files, self._place = files, place
+        # A tokenizer.json beside Marian's own files only comes near their ids, so these go first.
+        self._is_marian = SOURCE_PIECES in files
+        self._library = "sentencepiece" if self._is_marian else "tokenizers"
+
+    def fields(self, name: str) -> dict[str, Any]:
+        """Returns the fields of one of the model's JSON files, and none if there is no such file."""
+        return read_json(self._files, name)
 
     @cached_property
     def can_decode(self) -> bool:
-        return TOKENIZER in self._files and importlib.util.find_spec("tokenizers") is not None
+        return has_tokenizer(self._files) and importlib.util.find_spec(self._library) is not None
 
     @cached_property
     def settings(self) -> dict[str, Stored]:
@@ -44,12 +52,12 @@ class Text:
         return [self.tokenizer.id_of(word)] if word and self.can_decode else []
 
     @cached_property
-    def tokenizer(self) -> Tokenizer:
-        if TOKENIZER not in self._files:
+    def tokenizer(self) -> Tokenizer | MarianTokenizer:
+        if not has_tokenizer(self._files):
             fix = "give --tokenizer a tokenizer.json, its folder or hf://owner/repo; or give --token-ids"
             raise SpeccError(f"there is no tokenizer: no {TOKENIZER} lay beside the model", fix, place=self._place)
-        _require("tokenizers")
-        return Tokenizer(self._files, self._config)
+        _require(self._library)
+        return (MarianTokenizer if self._is_marian else Tokenizer)(self._files, self._config)
 
     @cached_property
     def template(self) -> ChatTemplate | None:
@@ -82,7 +90,7 @@ class Text:
 
     @cached_property
     def _config(self) -> dict[str, Any]:
-        return tokenizer_config(self._files)
+        return (DEFAULT_TOKENS if self._is_marian else {}) | tokenizer_config(self._files)
 
     def _rendered(self, messages: Messages) -> str:
         if self.template is None:
@@ -99,4 +107,5 @@ class Text:
 
 def _require(library: str) -> None:
     if importlib.util.find_spec(library) is None:
-        raise OutsideError("text needs tokenizers and jinja2", "install them: pip install tokenizers jinja2")
+        fix = "install what text needs: pip install tokenizers jinja2 sentencepiece"
+        raise OutsideError(f"text needs {library}", fix)

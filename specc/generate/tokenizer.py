@@ -1,5 +1,6 @@
 """A model's `tokenizer.json`, with the tokens and options that transformers adds from the files beside it."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,9 @@ _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 # Those that the tokenizer lacks get their ids in this order.
 _FIRST_NAMES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 _CLEANS_BPE = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
+# transformers.js writes this normaliser without its table, and the library refuses it. The table is mostly NFKC.
+_EMPTY_NORMALISER = re.compile(r'\{\s*"type":\s*"Precompiled",\s*"precompiled_charsmap":\s*null\s*\}')
+_TIMESTAMP, _NO_TIMESTAMPS = re.compile(r"<\|\d+\.\d+\|>"), "<|notimestamps|>"
 
 
 def tokenizer_config(files: TextFiles) -> dict[str, Any]:
@@ -25,18 +29,23 @@ def named_tokens(config: Mapping[str, Any]) -> dict[str, str]:
     return {name: token["content"] for name, token in _named(config).items()}
 
 
+def added_tokens(config: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """Returns the tokens that the files add to a vocabulary, by their text, in the order of their ids."""
+    listed = {token["content"]: token for token in _listed_tokens(config)}
+    return listed | {token["content"]: token for token in _missing_tokens(config, listed)}
+
+
 class Tokenizer:
     """Turns text into ids, and ids into text. `config` is what `tokenizer_config` reads from the files."""
 
     def __init__(self, files: TextFiles, config: Mapping[str, Any]) -> None:
         import tokenizers
 
-        text = read_text(files, TOKENIZER)
+        text = _EMPTY_NORMALISER.sub('{"type": "NFKC"}', read_text(files, TOKENIZER))
         self._splits_special = bool(config.get("split_special_tokens"))
         try:
             editable = tokenizers.Tokenizer.from_str(text)
-            listed = sorted((config.get("added_tokens_decoder") or {}).items(), key=lambda entry: int(entry[0]))
-            self._build(editable, [token for _, token in listed])
+            self._build(editable, _listed_tokens(config))
             if missing := list(_missing_tokens(config, self._added)):
                 self._build(editable, missing)
         except Exception as error:  # the library raises nothing narrower
@@ -44,13 +53,15 @@ class Tokenizer:
         may_clean = config.get(_CLEANS_BPE) or not isinstance(editable.model, tokenizers.models.BPE)
         self.cleans_spaces = bool(config.get("clean_up_tokenization_spaces") and may_clean)
         self.special_tokens = [word for word, token in self._added.items() if token["special"]]
+        timestamps = filter(_TIMESTAMP.fullmatch, self._added) if _NO_TIMESTAMPS in self._added else ()
+        self._timestamps = {self.id_of(word) for word in timestamps}
 
     def encode(self, text: str, adds_special_tokens: bool) -> list[int]:
         return list(self._tokenizer.encode(text, add_special_tokens=adds_special_tokens, **self._options).ids)
 
     def decode(self, ids: Sequence[int]) -> str:
-        """Returns the text without special tokens. Its spaces are not cleaned."""
-        return str(self._tokenizer.decode(list(ids)))
+        """Returns the text without special tokens and Whisper's timestamps. Its spaces are not cleaned."""
+        return str(self._tokenizer.decode([token for token in ids if token not in self._timestamps]))
 
     def id_of(self, word: str) -> int:
         """Returns the id of a special token."""
@@ -73,6 +84,11 @@ class Tokenizer:
             self._tokenizer, self._options = editable, {}
             added = editable.get_added_tokens_decoder()
         self._added = {token.content: token.__getstate__() for token in added.values()}
+
+
+def _listed_tokens(config: Mapping[str, Any]) -> list[dict[str, Any]]:
+    listed = config.get("added_tokens_decoder") or {}
+    return [listed[number] for number in sorted(listed, key=int)]
 
 
 def _missing_tokens(config: Mapping[str, Any], added: Mapping[str, Mapping[str, Any]]) -> Iterator[dict[str, Any]]:

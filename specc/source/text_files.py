@@ -1,26 +1,40 @@
-"""A decoder's tokenizer, chat template and settings, as Hugging Face and onnxruntime-genai keep them."""
+"""A model's tokenizer, chat template and settings, as Hugging Face and onnxruntime-genai keep them."""
 
 import json
 import os
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from specc.errors import SpeccError
 from specc.files import PathLike, real_path
-from specc.source.hub import HUB, download_present
+from specc.source.hub import HUB, Revision, download_present
 
 TOKENIZER = "tokenizer.json"
+SOURCE_PIECES, TARGET_PIECES = "source.spm", "target.spm"
+VOCABULARY, TARGET_VOCABULARY = "vocab.json", "target_vocab.json"
+_WITH_PIECES = (TARGET_PIECES, VOCABULARY, TARGET_VOCABULARY)  # only Marian's tokenizer needs these
 _OF_THE_TOKENIZER = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
-_OF_THE_MODEL = ("generation_config.json", "genai_config.json", "config.json")
-TEXT_FILES = (TOKENIZER, *_OF_THE_TOKENIZER, *_OF_THE_MODEL)
+_OF_THE_MODEL = ("generation_config.json", "genai_config.json", "config.json", "preprocessor_config.json")
+_ALWAYS_NEEDED = (TOKENIZER, SOURCE_PIECES, *_OF_THE_TOKENIZER, *_OF_THE_MODEL)
+TEXT_FILES = (*_ALWAYS_NEEDED, *_WITH_PIECES)
 
 _KEYS_OF_A_MODEL = ("model_type", "architectures", "vocab_size", "eos_token_id")
 
 TextFiles = dict[str, Path]
 
 
+def has_tokenizer(files: TextFiles) -> bool:
+    return TOKENIZER in files or SOURCE_PIECES in files
+
+
 def files_in(folder: Path) -> TextFiles:
-    return {name: folder / name for name in TEXT_FILES if (folder / name).is_file()}
+    return _needed({name: folder / name for name in TEXT_FILES if (folder / name).is_file()})
+
+
+def download_beside(snapshot: Revision, model: Path) -> TextFiles:
+    """Downloads the text files that a downloaded model needs, each from the nearest folder that has it."""
+    return snapshot.download_nearest(model, _needed_names(snapshot.download_nearest(model, [SOURCE_PIECES])))
 
 
 def files_beside(model: Path) -> TextFiles:
@@ -32,9 +46,9 @@ def files_beside(model: Path) -> TextFiles:
     own, places = files_in(folder), [folder]
     if snapshot := next(filter(_is_snapshot, (folder, *folder.parents)), None):
         own, places = files_in(snapshot) | own, [snapshot, snapshot.parent.parent / "blobs"]
-    elif folder.name == "onnx" and own.keys().isdisjoint((TOKENIZER, "genai_config.json")):
+    elif folder.name == "onnx" and not has_tokenizer(own) and "genai_config.json" not in own:
         above = _files_of_a_model(folder.parent)
-        if TOKENIZER in above or "config.json" in above:
+        if has_tokenizer(above) or "config.json" in above:
             own, places = above | own, [folder.parent]
     for file in own.values():
         if not any(real_path(file).is_relative_to(real_path(place)) for place in places):
@@ -48,12 +62,14 @@ def with_tokenizer(files: TextFiles, place: PathLike | None) -> TextFiles:
     The settings at `place` count only if the model has none of its own.
     """
     if place is None:
-        return files
+        return _needed(files)
     is_remote = isinstance(place, str) and place.startswith(HUB)
-    path = download_present(os.fspath(place), TEXT_FILES) if is_remote else Path(place)
-    given = _files_of_a_model(path.parent) | {TOKENIZER: path} if path.is_file() else _files_of_a_model(path)
-    if TOKENIZER not in given:
-        cause = f"this holds no {TOKENIZER}" if path.is_dir() else "there is no such file or folder"
+    path = _download(os.fspath(place)) if is_remote else Path(place)
+    given = _files_at(path)
+    if not has_tokenizer(given):
+        cause = (
+            f"this holds no {TOKENIZER} and no {SOURCE_PIECES}" if path.is_dir() else "there is no such file or folder"
+        )
         raise SpeccError(f"there is no tokenizer here: {cause}", place=os.fspath(place))
     settings = {name: files[name] for name in _OF_THE_MODEL if name in files}
     return {name: file for name, file in given.items() if not settings or name not in _OF_THE_MODEL} | settings
@@ -73,6 +89,30 @@ def read_json(files: TextFiles, name: str) -> dict[str, Any]:
     except (ValueError, RecursionError) as error:
         raise SpeccError("this is not JSON, or it is cut short", str(error), place=str(files[name])) from None
     return fields if isinstance(fields, dict) else {}
+
+
+def _needed_names(present: Collection[str]) -> tuple[str, ...]:
+    return TEXT_FILES if SOURCE_PIECES in present else _ALWAYS_NEEDED
+
+
+def _needed(files: TextFiles) -> TextFiles:
+    return {name: file for name, file in files.items() if name in _needed_names(files)}
+
+
+def _download(address: str) -> Path:
+    path = download_present(address, _ALWAYS_NEEDED)
+    return download_present(address, _WITH_PIECES) if SOURCE_PIECES in _files_at(path) else path
+
+
+def _files_at(path: Path) -> TextFiles:
+    """Returns a folder's text files, or those beside a file. Unless it is one of Marian's, that is the tokenizer."""
+    if not path.is_file():
+        return _files_of_a_model(path)
+    files = _files_of_a_model(path.parent)
+    if SOURCE_PIECES in files and path.name in (SOURCE_PIECES, *_WITH_PIECES):
+        return files
+    files.pop(SOURCE_PIECES, None)
+    return _needed(files) | {TOKENIZER: path}
 
 
 def _is_snapshot(folder: Path) -> bool:

@@ -1,14 +1,20 @@
 """The lengths of symbolic dimensions that follow from the graph, and those that costs assume of the rest."""
 
-from collections import Counter
+import bisect
+import itertools
 from collections.abc import Collection, Iterable, Iterator, Mapping, Set
 
 from specc.decoder.caches import decoder_of, slot_axis
 from specc.ir.batch import ties
-from specc.ir.graph import Graph
+from specc.ir.graph import FLOATS, Graph
+from specc.ir.roles import role_of
 from specc.layout.size import ASSUMED_LENGTH, Size, as_size, evaluate, symbols, terms
 
 Equation = tuple[Size, Size]
+
+_JOINING = ("Attention", "Concat", "MultiHeadAttention")
+_MOST_GUESSES = 9
+_LENGTHS = range(1 << 24)
 
 
 def assumed_lengths(graph: Graph, given: Mapping[str, int] | None = None) -> dict[str, int]:
@@ -27,11 +33,21 @@ def tied_lengths(graph: Graph, given: Collection[str] = ()) -> dict[str, Size]:
 
     Attention fixes the size of a cache's heads, for example, and a mask is as long as the cache and the new tokens.
     """
-    if not (names := set(graph.symbolic_dims)).difference(given):
-        return {}
-    nodes = {node.signature or node: node for node in graph.nodes}.values()
-    equations = [*_mask_equations(graph), *((tie.left, tie.right) for node in nodes for tie in ties(node))]
-    return solve(sorted(equations, key=lambda sides: not any(isinstance(n, int) for n in sides)), names, given)
+    return next(possible_ties(graph, set(graph.symbolic_dims), given))
+
+
+def possible_ties(graph: Graph, names: Set[str], given: Collection[str]) -> Iterator[dict[str, Size]]:
+    """Yields the ways in which some of `names` may follow from the others, the likeliest first. There is at least one.
+
+    They differ in the lengths of masks that only a run can tell.
+    """
+    nodes = {node.signature or node: node for node in graph.nodes}.values() if names - set(given) else ()
+    found = [(tie.left, tie.right) for node in nodes for tie in ties(node) if tie.left != tie.right]
+    equations = sorted(found, key=lambda sides: not any(isinstance(n, int) for n in sides))
+    unsolved = names - solve(equations, names, given).keys()
+    choices = _mask_choices(graph, unsolved) if unsolved - set(given) else ()
+    for guesses in itertools.islice(itertools.product(*choices), _MOST_GUESSES):
+        yield solve([*equations, *guesses], names, given)
 
 
 def free_dims(graph: Graph) -> list[str]:
@@ -71,6 +87,23 @@ def _solutions(left: Size, right: Size) -> Iterator[tuple[str, Size]]:
         for monomial, coefficient in terms(one):
             if len(monomial) == 1 and coefficient == 1 and not monomial[0].operands:
                 yield monomial[0].name, other - one + as_size(monomial[0])
+        if isinstance(other, int):
+            yield from _inverted(one, other)
+
+
+def _inverted(formula: Size, wanted: int) -> Iterator[tuple[str, int]]:
+    """Solves a rising formula in one symbol, such as a strided convolution's length, for its roundest solution."""
+    if len(atoms := set(symbols(formula))) != 1:
+        return
+    name = atoms.pop().name
+    first, stop = (
+        search(_LENGTHS, wanted, key=lambda length: evaluate(formula, {name: length}))
+        for search in (bisect.bisect_left, bisect.bisect_right)
+    )
+    if 0 < first < stop < len(_LENGTHS):
+        multiples = ((stop - 1) >> bits << bits for bits in reversed(range(stop.bit_length())))
+        if evaluate(formula, {name: (roundest := next(n for n in multiples if n >= first))}) == wanted:
+            yield name, roundest
 
 
 def _sources(size: Size, solved: Mapping[str, Size]) -> set[str]:
@@ -85,10 +118,22 @@ def _past_lengths(graph: Graph) -> list[Size]:
     return [past.dims[axis] for past, present, axis in axes if past.dims[axis] != present.dims[axis]]
 
 
-def _mask_equations(graph: Graph) -> Iterator[Equation]:
-    """A decoder's mask has a place for each cached and new token. It is known by a last dimension of its own."""
-    counts = Counter(length for value in graph.inputs for length in value.dims)
-    ends = [value.dims[-1] for value in graph.inputs if value.rank > 1 and not isinstance(value.dims[-1], int)]
-    for past in _past_lengths(graph)[:1]:
-        tokens = decoder_of(graph).tokens
-        yield from ((past + tokens, end) for end in ends if counts[end] == 1 and end != tokens)
+def _mask_choices(graph: Graph, unsolved: Set[str]) -> Iterator[list[Equation]]:
+    """Yields, for each mask whose length no operator ties, what that may be: a cache with its new tokens, or a text."""
+    integers = [value for value in graph.inputs if value.dtype not in FLOATS]
+    cached = unsolved - {atom.name for value in integers for atom in value.symbols}
+    joined = (size for node in graph.nodes if node.op in _JOINING for value in node.results for size in value.dims)
+    sums = [size for size in dict.fromkeys(joined) if len(terms(size)) > 1]
+    totals = [past + decoder_of(graph).tokens for past in _past_lengths(graph)[:1]]
+    totals += [size for size in sums if any(atom.name in cached for atom in symbols(size))]
+    roles = {value: role_of(value).kind for value in graph.inputs if value.rank > 1}
+    texts = [value.dims[-1] for value, kind in roles.items() if kind == "index"]
+    masks = [it for it, kind in roles.items() if kind == "mask" or (texts and it in integers and kind != "index")]
+    taken = {size for value in graph.inputs if value not in masks for size in value.dims}
+    for end in dict.fromkeys(value.dims[-1] for value in masks):
+        if isinstance(end, int):
+            lengths = totals if any(roles[mask] == "mask" and mask.dims[-1] == end for mask in masks) else []
+        else:
+            lengths = [*totals, *sums, *texts] if end not in taken and str(end) in unsolved else []
+        if lengths:
+            yield [(length, end) for length in dict.fromkeys(lengths)]

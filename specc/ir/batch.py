@@ -9,7 +9,7 @@ from specc.errors import UnsupportedError
 from specc.ir.graph import Graph, Node, Value
 from specc.ir.infer.shapes import joined_shapes
 from specc.ir.inputs import declared_inputs
-from specc.ir.schema import BROADCASTING
+from specc.ir.schema import BROADCASTING, CONTRIB
 from specc.layout.size import Shape, Size, broadcast_parts, quotient, symbol, symbols
 
 # For each operand, the dimension that has the batch.
@@ -23,6 +23,8 @@ _BATCH_DIMS: dict[str, dict[int, int]] = {
     "MRotaryEmbedding": {0: 0, 1: 1},
     "MultiHeadAttention": {0: 0, 1: 0, 2: 0, 6: 0, 7: 0},
 }
+# The operands that have a place for each cached and new key, and the first of the two caches.
+_KEYED = {("", "Attention"): ((3,), 4), (CONTRIB, "MultiHeadAttention"): ((4, 5), 6)}
 
 
 class Tie(NamedTuple):
@@ -98,6 +100,8 @@ def _ties(node: Node, shapes: list[Shape]) -> Iterator[Tie]:
         yield from itertools.starmap(Tie, itertools.pairwise(node.input(at).dims[dim] for at, dim in dims.items()))
     if node.op == "GroupQueryAttention" and node.has_input(3):
         yield from _cache_ties(node)
+    elif (node.domain, node.op) in _KEYED:
+        yield from _key_ties(node, *_KEYED[node.domain, node.op])
 
 
 def _broadcast_ties(shapes: list[Shape]) -> Iterator[Tie]:
@@ -115,3 +119,22 @@ def _cache_ties(node: Node) -> Iterator[Tie]:
         yield Tie(past, node.attrs["local_window_size"])
     elif total is not None and total.size == 1:
         yield Tie(past + new, total.item())
+
+
+def _key_ties(node: Node, masks: tuple[int, ...], past: int) -> Iterator[Tie]:
+    """Keys and values are equally many, in the caches too, and a mask covers the cached keys and the new ones."""
+    keys = node.input(1).dims[-2]
+    if node.input(1).rank > 4:  # they are packed
+        return
+    yield Tie(keys, node.input(2).dims[-2])
+    if node.has_input(past):
+        cached, heads = node.input(past).dims[2], node.attrs.get("kv_num_heads") or node.attrs.get("num_heads")
+        keys = keys + cached
+        yield Tie(cached, node.input(past + 1).dims[2])
+        for new, cache in ((node.input(1), node.input(past)), (node.input(2), node.input(past + 1))):
+            yield Tie(new.dims[0], cache.dims[0])
+            if (size := quotient(new.dims[-1], heads if new.rank == 3 and heads else 1)) is not None:
+                yield Tie(cache.dims[3], size)
+    for mask in (node.input(index) for index in masks if node.has_input(index)):
+        if mask.rank > 1 and mask.dims[-1] != 1:
+            yield Tie(keys, mask.dims[-1], broadcasts=True)

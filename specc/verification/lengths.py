@@ -2,43 +2,55 @@
 
 import itertools
 import math
-from collections.abc import Collection, Iterator, Mapping, Set
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from specc.cost.lengths import solve
+from specc.cost.lengths import possible_ties
 from specc.errors import Faults, SpeccError, nearest
-from specc.ir.batch import ties as ties_of
-from specc.ir.graph import Graph
-from specc.layout.size import Size, evaluate, terms
+from specc.ir.graph import Graph, Node
+from specc.layout.size import Shape, Size, evaluate, symbols
 from specc.schemas.bundle_pb2 import Bundle
 
 _IMAGE_SIDES = ((32, 64), (224,))  # the first as short as common networks take; the second as fixed ones need
 _MOST_SUMS = 60
-_MOST_ELEMENTS = 1 << 22  # of a long input
+_FLOAT_BYTES = 4
+_SPARE_BYTES = 128 << 20  # that a long sample may take, however small the model is
+_SOFTMAX_ATTENTION = ("Attention", "GroupQueryAttention", "MultiHeadAttention", "QAttention")
 _LONG = [2**power for power in range(4, 17)]  # a speech model takes no less than a frame of samples
 
 
-def candidate_lengths(
-    graph: Graph | None, manifest: Bundle, masks: Collection[str], chosen: Mapping[str, int]
-) -> Iterator[dict[str, int]]:
-    """The most telling come first: all different, so that no two can be mixed up unnoticed."""
+def candidate_lengths(graph: Graph | None, manifest: Bundle, chosen: Mapping[str, int]) -> Iterator[dict[str, int]]:
+    """The most telling come first: all different, so that no two can be mixed up unnoticed.
+
+    Long ones come last, and only while a run takes little more memory than the weights or the first sample do.
+    """
     axes = _first_axes(manifest)
     faults = Faults()
     for name in sorted(chosen.keys() - axes.keys()):
         faults.add(SpeccError(f'no input has a symbolic dimension "{name}"', nearest(name, axes)))
     faults.raise_any()
     units = {name: math.lcm(1, *(it.multiple_of for it in manifest.requires if it.dim == name)) for name in axes}
-    ties = _ties(graph, masks, axes.keys(), chosen) if graph else {}
+    ties = list(possible_ties(graph, axes.keys(), chosen)) if graph else []
     spatial = [name for name in axes if _is_spatial(manifest, name)]
+
+    guesses, long = list(_guesses(axes, units, spatial)), list(_long_guesses(manifest, units))
+    short = [_completed(guess, chosen, tied) for guess in guesses for tied in ties]
+    short += [_completed(guess, chosen, {}) for guess in guesses]
+    weights = sum(value.nbytes for value in graph.weights()) if graph else 0
+    most = max(_SPARE_BYTES, weights, 2 * _working_bytes(graph, short[0]))
+    longer = (_completed(guess, chosen, tied) for tied in (*ties, {}) for guess in long)
     seen: list[dict[str, int]] = []
-    for tied in (ties, {}):
-        for guess in (*_guesses(axes, units, spatial), *_long_guesses(manifest, units)):
-            lengths = guess | dict(chosen)
-            for _ in tied:  # one tie may rest on another
-                lengths |= {name: evaluate(size, lengths) for name, size in tied.items()}
-            free = (name for name in axes if name not in chosen)
-            if lengths not in seen and all(lengths[name] >= 0 and lengths[name] % units[name] == 0 for name in free):
-                seen.append(lengths)
-                yield lengths
+    for lengths in itertools.chain(short, (it for it in longer if _working_bytes(graph, it) <= most)):
+        free = (name for name in axes if name not in chosen)
+        if lengths not in seen and all(lengths[name] >= 0 and lengths[name] % units[name] == 0 for name in free):
+            seen.append(lengths)
+            yield lengths
+
+
+def _completed(guess: Mapping[str, int], chosen: Mapping[str, int], tied: Mapping[str, Size]) -> dict[str, int]:
+    lengths = {**guess, **chosen}
+    for _ in tied:  # one tie may rest on another
+        lengths |= {name: evaluate(size, lengths) for name, size in tied.items()}
+    return lengths
 
 
 def _guesses(axes: Mapping[str, int], units: Mapping[str, int], spatial: Collection[str]) -> Iterator[dict[str, int]]:
@@ -71,10 +83,7 @@ def _long_guesses(manifest: Bundle, units: Mapping[str, int]) -> Iterator[dict[s
     firsts = {tensor.shape[0].symbol for tensor in manifest.inputs if len(tensor.shape) > 1}
     long = [name for name in sides if name not in firsts] or [name for name in units if name not in firsts]
     for short, length in itertools.product((2 * common, common), _LONG):
-        lengths = dict.fromkeys(units, short) | dict.fromkeys(long, length + -length % common)
-        shapes = ([lengths.get(it.symbol, it.size) for it in tensor.shape] for tensor in manifest.inputs)
-        if max(map(math.prod, shapes), default=0) <= _MOST_ELEMENTS:
-            yield lengths
+        yield dict.fromkeys(units, short) | dict.fromkeys(long, length + -length % common)
 
 
 def _distinct(axes: Mapping[str, int], units: Mapping[str, int]) -> dict[str, int]:
@@ -102,16 +111,28 @@ def _is_spatial(manifest: Bundle, name: str) -> bool:
     return any(name in names and len(names) > 1 and all(names) for names in sides)
 
 
-def _ties(graph: Graph, masks: Collection[str], names: Set[str], chosen: Collection[str]) -> dict[str, Size]:
-    """The symbols that follow from others, or that a weight fixes."""
-    pairs = [(tie.left, tie.right) for node in graph.nodes for tie in ties_of(node)]
-    return solve([*pairs, *_mask_lengths(graph, masks)], names, chosen)
+def _working_bytes(graph: Graph | None, lengths: Mapping[str, int]) -> int:
+    """Estimates what a run holds at once: its inputs and outputs, and the largest tensor between them.
+
+    A length that only running tells is taken to be the longest. With no graph, that length is taken to be squared.
+    """
+    longest = max(lengths.values(), default=1)
+    if graph is None:
+        return _FLOAT_BYTES * longest**2
+
+    def size_of(shape: Sequence[Size]) -> int:
+        unknown = {atom.name: longest for size in shape for atom in symbols(size)}
+        return _FLOAT_BYTES * math.prod(evaluate(size, {**unknown, **lengths}) for size in shape)
+
+    nodes = {node.signature or node: node for each in (graph, *graph.subgraphs()) for node in each}.values()
+    inner = {value.dims for node in nodes for value in node.results if not value.from_weights}
+    inner |= {_scores_shape(node) for node in nodes if node.op in _SOFTMAX_ATTENTION and node.results[0].rank > 2}
+    ports = sum(size_of(value.dims) for value in (*graph.inputs, *graph.outputs))
+    return ports + max(map(size_of, inner), default=0)
 
 
-def _mask_lengths(graph: Graph, masks: Collection[str]) -> Iterator[tuple[Size, Size]]:
-    """A length that only masks have is that of what they mask: a cache joined with the new tokens."""
-    others = {size for value in graph.inputs if value.name not in masks for size in value.dims}
-    joined = (size for node in graph.nodes if node.op == "Concat" for value in node.results for size in value.dims)
-    if (total := next((size for size in joined if len(terms(size)) > 1), None)) is not None:
-        ends = (value.dims[-1] for value in graph.inputs if value.name in masks and value.rank > 1)
-        yield from ((total, end) for end in ends if isinstance(end, int) or end not in others)
+def _scores_shape(node: Node) -> Shape:
+    """Returns the shape of the scores that fused attention holds inside itself."""
+    result, heads = node.results[0], node.attrs.get("num_heads") or node.attrs.get("q_num_heads", 1)
+    keys = next((value for value in (*node.results[1:2], *node.operands[1:2]) if value.rank > 2), result)
+    return *result.dims[:-1], heads if result.rank == 3 else 1, *keys.dims[-2:-1]

@@ -48,8 +48,7 @@ class Sampler:
     def __init__(self, graph: Graph | None, manifest: Bundle, chosen: Mapping[str, int]) -> None:
         self._manifest, self._values = manifest, {value.name: value for value in graph.inputs} if graph else {}
         self._roles = {name: role_of(value) for name, value in self._values.items()}
-        masks = [name for name, role in self._roles.items() if role.kind == "mask"]
-        self.lengths = list(candidate_lengths(graph, manifest, masks, chosen))
+        self.lengths = list(candidate_lengths(graph, manifest, chosen))
         choices = {name: found for name, value in self._values.items() if (found := choices_of(value))}
         combinations = itertools.islice(itertools.product(*choices.values()), _MOST_SETTINGS)
         self.settings = [dict(zip(choices, numbers, strict=True)) for numbers in combinations]

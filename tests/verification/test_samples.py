@@ -10,6 +10,7 @@ from specc.verification.evidence import Coverage, compiled_graph, first_run, tel
 from specc.verification.reference import Reference
 from specc.verification.samples import Sampler
 from tests.runtime.bundles import numbers, with_weights, write_bundle
+from tests.sharding import model
 
 # The names say nothing: a is token ids, b a mask over the cache c and the new tokens, d positions counted from 2.
 DECODER = """g (int64[B, S] a, int64[B, T] b, float[B, P, 4] c, int64[B, S] d) => (float[B, ?, 4] y, float[B, S, 4] z)
@@ -65,6 +66,54 @@ def test_operators_tie_lengths(tmp_path):
     )
     feeds = first_sample(tmp_path, source)
     assert (feeds["a"].shape, feeds["b"].shape) == ((2, 11), (2, 3))
+
+
+def test_a_mask_of_fused_attention_covers_its_cache_and_the_new_keys(tmp_path):
+    source = model(
+        """g (float[B, S, 4] x, float[B, 3, 4] state, bool[S, T] mask, float[B, 2, P, D] past)
+        => (float[B, S, 4] y, float[B, ?, 4] longer) {
+        longer = Concat<axis=1>(state, x)
+        y, keys, values = Attention<q_num_heads=2, kv_num_heads=2>(x, x, x, mask, past, past) }""",
+        23,
+    )
+    feeds = first_sample(tmp_path, source)
+    assert feeds["mask"].shape[1] == feeds["past"].shape[2] + feeds["x"].shape[1]
+    assert feeds["past"].shape[3] == 2
+
+
+def test_each_of_two_masks_finds_its_own_length(tmp_path):
+    """Reshapes hide both ties, so only running tells which mask is the encoder's."""
+    source = with_weights(
+        """g (int64[1, E] heard, int64[1, M] a, int64[1, S] said, int64[1, T] b, float[1, P, 1] past)
+        => (float[1, ?, 1] y, float[1, ?, 1] z) {
+        encoded = Gather(words, heard)  new = Gather(words, said)  all = Concat<axis=1>(past, new)
+        fa = Cast<to=1>(a)  sa = Shape(encoded)  ra = Reshape(fa, sa)  y = Add(encoded, ra)
+        fb = Cast<to=1>(b)  sb = Shape(all)  rb = Reshape(fb, sb)  z = Add(all, rb) }""",
+        words=numbers(9, 1),
+    )
+    lengths = specc.verify(write_bundle(tmp_path, [source]), source).dims
+    assert (lengths["M"], lengths["T"]) == (lengths["E"], lengths["P"] + lengths["S"])
+    assert len({lengths[name] for name in "ESP"}) == 3
+
+
+def test_a_table_fixes_the_length_before_a_strided_convolution(tmp_path):
+    source = with_weights(
+        "g (float[B, C, F] x) => (float[B, 2, 150] y) { c = Conv<strides=[2], pads=[1, 1]>(x, w)  y = Add(c, table) }",
+        w=numbers(2, 8, 3),
+        table=numbers(2, 150),
+    )
+    assert first_sample(tmp_path, source)["x"].shape == (2, 8, 300)
+
+
+@pytest.mark.parametrize(
+    "body", ["t = Transpose<perm=[0, 2, 1]>(x)  s = MatMul(x, t)  y = MatMul(s, x)", "y = Attention<{}>(x, x, x)"]
+)
+def test_no_sample_is_so_long_that_its_scores_fill_the_memory(tmp_path, body):
+    source = model(
+        f"g (float[B, S, 2] x) => (float[B, S, 2] y) {{ {body.format('q_num_heads=2, kv_num_heads=2')} }}", 23
+    )
+    manifest = open_bundle(write_bundle(tmp_path, [source])).manifest
+    assert 2048 <= max(lengths["S"] for lengths in Sampler(load_graph(source), manifest, {}).lengths) <= 4096
 
 
 def test_a_model_that_runs_only_at_batch_1(tmp_path):

@@ -17,14 +17,18 @@ class Form(NamedTuple):
     shapes: str
     results: int = 2
 
-    def build(self, tokens=3):
-        """Returns the model, its inputs, and a layout for each over the axes `rows` and `heads`."""
+    def build(self, tokens=3, **given):
+        """Returns the model, its inputs, and a layout for each over the axes `rows` and `heads`.
+
+        `given` has a function for each input that is to be changed.
+        """
         feeds, layouts = {}, {}
         for seed, (name, dims) in enumerate(re.findall(r"(\w+)\[(.*?)\]", self.shapes)):
             words = dims.split(",")
             lengths = {"B": 2, "T": tokens, "BT": 2 * tokens}
             feeds[name] = _operand(name, [lengths.get(word) or int(word.lstrip("H")) for word in words], seed)
             layouts[name] = [{"B": "rows", "H": "heads"}.get(word[0]) for word in words]
+        feeds |= {name: change(feeds[name]) for name, change in given.items()}
         ports = ", ".join(f"{_TYPES[it.dtype.name]}{list(it.shape)} {name}" for name, it in feeds.items())
         results = ", ".join(["y", "z"][: self.results])
         return model(f"g ({ports}) => ({results}) {{ {results} = com.microsoft.{self.call} }}"), feeds, layouts
@@ -73,6 +77,9 @@ FORMS = {
     "delta net by token": Form(
         'GatedDeltaNet<update_rule="gated">(q, k, v, , decay, , past)',
         f"q[BT,H2,4] k[BT,H2,4] v[BT,H4,3] decay[BT,H4] {_STATE}",
+    ),
+    "cross attention": Form(
+        "MultiHeadAttention<num_heads=2>(q, key, v, bias)", "q[B,T,H8] key[B,H2,5,4] v[B,H2,5,4] bias[24]", 1
     ),
     "gate": Form("LinearAttentionGate(a, bias, scale, b)", "a[B,T,H4] bias[H4] scale[H4] b[B,T,H4]"),
     "gated norm": Form("GatedRMSNorm(x, scale, gate)", "x[B,T,H8] scale[4] gate[B,T,H8]", 1),

@@ -123,5 +123,6 @@ _FORMS: dict[tuple[str, str], Callable[[Editor, Node], _Results]] = {
     ("", "SimplifiedLayerNormalization"): _rms_norm,
     (CONTRIB, "SkipSimplifiedLayerNormalization"): _rms_norm,
     (CONTRIB, "RotaryEmbedding"): _rotary,
+    (CONTRIB, "MRotaryEmbedding"): _rotary,
     (CONTRIB, "MatMulNBits"): _quantised_product,
 }

@@ -16,23 +16,26 @@ from specc.passes.rewrite import Editor, rewrite
 
 
 def split_packed_qkv(graph: Graph) -> bool:
-    is_unpacked = rewrite(graph, lambda emit, node: None if node in graph.kept else unpacked_delta_net(emit, node))
+    is_unpacked = rewrite(graph, _with_three_operands)
     # The parts of a value are listed once, before the first of its readers is replaced.
     return rewrite(graph, partial(_from_three_products, cache(_parts_read))) or is_unpacked
 
 
-def unpacked_delta_net(emit: Editor, node: Node) -> list[str] | None:
-    """Writes a packed GatedDeltaNet again with three operands. Any other node gives `None`."""
-    if node.op != "GatedDeltaNet" or node.has_input(1):
+def _with_three_operands(emit: Editor, node: Node) -> list[str] | None:
+    if node.op != "GatedDeltaNet" or node.has_input(1) or node in emit.graph.kept:
         return None
     try:
-        heads, tokens = delta_net_heads(node), node.input().dims[:-1]
+        return emit.again(node, *unpacked_heads(emit, node), label="unpacked")
     except UnsupportedError:
         return None
+
+
+def unpacked_heads(emit: Editor, node: Node) -> list[str]:
+    """Returns the queries, keys and values of a packed GatedDeltaNet, each with a dimension for its heads."""
+    heads, tokens = delta_net_heads(node), node.input().dims[:-1]
     shapes = [(heads.keys, heads.key_size), (heads.keys, heads.key_size), (heads.values, heads.value_size)]
-    parts = emit.ops(3, "Split", node.input().name, axis=-1, split=[count * size for count, size in shapes])
-    by_head = (emit.reshape(part, [*tokens, *shape]) for part, shape in zip(parts, shapes, strict=True))
-    return emit.again(node, *by_head, label="unpacked")
+    parts = emit.ops(3, "Split", node.input().name, axis=len(tokens), split=[count * size for count, size in shapes])
+    return [emit.reshape(part, [*tokens, *shape]) for part, shape in zip(parts, shapes, strict=True)]
 
 
 def _from_three_products(parts_read: Callable[[Value], list[range]], emit: Editor, node: Node) -> list[str] | None:

@@ -4,7 +4,16 @@ from collections.abc import Callable, Sequence
 
 from specc.errors import UnsupportedError
 from specc.ir.graph import Graph, Node
-from specc.passes.decompose import attention, experts, fused, kv_cache, normalisation, quantised, rotary  # noqa: F401 - they register rules
+from specc.passes.decompose import (  # noqa: F401 - they register rules
+    attention,
+    experts,
+    fused,
+    kv_cache,
+    normalisation,
+    quantised,
+    rotary,
+    stateful,
+)
 from specc.passes.decompose.registry import DECOMPOSITIONS
 from specc.passes.decompose.standard import expand_function
 from specc.passes.rewrite import Editor, rewrite

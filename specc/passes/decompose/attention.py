@@ -30,6 +30,8 @@ def _attention(emit: Editor, node: Node) -> str:
 @decomposition("MultiHeadAttention", domain=CONTRIB)
 def _multi_head_attention(emit: Editor, node: Node) -> list[str]:
     refuse_extras(node, inputs=(8, 9), outputs=(3,))
+    if node.has_input(2) and node.input(2).rank == 4:
+        return [_cross_attention(emit, node)]
     if not all(node.has_input(index) and node.input(index).rank == 3 for index in range(3)):
         raise UnsupportedError("cannot be decomposed, as its operands are packed", "export the model without packing")
     widths = [_width(value) for value in node.operands[:3]]
@@ -46,6 +48,15 @@ def _multi_head_attention(emit: Editor, node: Node) -> list[str]:
         key = emit.op("Concat", node.input(6).name, key, axis=2)
         value = emit.op("Concat", node.input(7).name, value, axis=2)
     return [_attend(emit, node, (query, key, value), widths[0], keys, mask=4), key, value]
+
+
+def _cross_attention(emit: Editor, node: Node) -> str:
+    """Keys and values that come by head have had their bias, and onnxruntime adds only that of the queries."""
+    refuse_extras(node, inputs=(6, 7), outputs=(1, 2), attributes=["unidirectional"])
+    (query, key, value), width = node.operands[:3], _width(node.input())
+    bias = emit.op("Slice", node.input(3).name, starts=[0], ends=[width], axes=[0]) if node.has_input(3) else ""
+    by_head = split_heads(emit, emit.add_all(query.name, bias), query.dims, node.attrs["num_heads"])
+    return _attend(emit, node, (by_head, key.name, value.name), width, key.dims[2], mask=4)
 
 
 def _width(value: Value) -> int:

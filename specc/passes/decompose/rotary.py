@@ -23,7 +23,8 @@ class Rotation(NamedTuple):
 
 
 def rotation_of(emit: Editor, node: Node) -> Rotation:
-    refuse_extras(node, attributes=["is_packed_batching"])
+    has_streams = node.op == "MRotaryEmbedding"
+    refuse_extras(node, attributes=[] if has_streams else ["is_packed_batching"])
     x, shape = node.input(), list(node.input().dims)
     if not isinstance(features := shape[-1], int):
         raise UndecidableError
@@ -39,6 +40,9 @@ def rotation_of(emit: Editor, node: Node) -> Rotation:
 
     def by_feature(table: Value) -> str:
         picked = emit.op("Gather", table.name, positions, axis=0)
+        if has_streams:
+            weights = _streams(node, lengths(table)[1]) * node.attrs.get("scale", 1.0)
+            picked = emit.op("ReduceSum", emit.times(picked, table, weights), axes=[0], keepdims=0)
         if node.attrs.get("interleaved") or pairs != table.dims[1]:
             return _take(emit, picked, feature // 2 if node.attrs.get("interleaved") else feature % pairs)
         return emit.op("Concat", picked, picked, axis=-1)
@@ -47,12 +51,22 @@ def rotation_of(emit: Editor, node: Node) -> Rotation:
     return Rotation(emit.reshape(x.name, shape, x.dims), cos, sin, 2 * pairs, features)
 
 
+def _streams(node: Node, columns: int) -> Array:
+    """Marks which of time, height and width gives each column of the tables its position, as [3, 1, 1, columns]."""
+    sections, column = np.array(node.attrs["mrope_section"]), np.arange(columns)
+    if node.attrs.get("mrope_layout"):
+        stream = np.where(column // 3 < sections[column % 3], column % 3, 0)
+    else:
+        stream = np.searchsorted(sections.cumsum(), column, side="right")
+    return np.asarray(stream == np.arange(3).reshape(3, 1, 1, 1))
+
+
 def half_turned(emit: Editor, x: str, width: int) -> str:
     first, second = emit.ops(2, "Split", x, axis=3, split=[width // 2] * 2)
     return emit.op("Concat", emit.op("Neg", second), first, axis=3)
 
 
-@decomposition("RotaryEmbedding", domain=CONTRIB)
+@decomposition("MRotaryEmbedding", "RotaryEmbedding", domain=CONTRIB)
 def _rotary_embedding(emit: Editor, node: Node) -> str:
     x, cos, sin, width, features = rotation_of(emit, node)
     head, *rest = emit.ops(2, "Split", x, axis=3, split=[width, features - width]) if features > width else [x]

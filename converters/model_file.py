@@ -20,11 +20,14 @@ _PAGE = 4096  # ONNX asks for offsets that can be memory-mapped
 def save_model(model: onnx.ModelProto, folder: Path | None, output: Path) -> None:
     """Writes `model`, whose external data lies in `folder`, and changes it to say where that data is now.
 
-    Beside the source, the output shares the source's data files. Elsewhere they are streamed into one file that is
-    named after its content, so that no earlier model's weights are ever overwritten with others.
+    Beside the source, the output shares the source's data files, unless those are the parts of a joined model.
+    Otherwise they are streamed into one file that is named after its content, so that no earlier model's weights are
+    ever overwritten with others.
     """
     constants = [Constant(tensor, folder) for tensor in _external_tensors(model)]
-    _save(model, [] if folder and folder.resolve() == output.parent.resolve() else constants, output)
+    is_beside = folder is not None and folder.resolve() == output.parent.resolve()
+    reads_models = any(entry.value.endswith(".onnx") for it in constants for entry in it.proto.external_data)
+    _save(model, [] if is_beside and not reads_models else constants, output)
 
 
 def _save(model: onnx.ModelProto, constants: Sequence[Constant], output: Path) -> None:
@@ -47,6 +50,7 @@ def _save(model: onnx.ModelProto, constants: Sequence[Constant], output: Path) -
 def refuse_own_files(source: Source, output: PathLike, *, may_replace_model: bool = False) -> None:
     """Raises if writing `output` would destroy the source or its external data."""
     own = data_files(source) | ({source.path.resolve()} if source.path and not may_replace_model else set())
+    own.update(file for part in source.parts for file in (Path(part.place).resolve(), *data_files(part)))
     if real_path(output) in own:
         raise UsageError("writing here would destroy the model", "choose another file", place=str(output))
 

@@ -8,7 +8,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Bundle(_message.Message):
-    __slots__ = ("format", "requires", "ranks", "mesh", "inputs", "outputs", "fixed", "fingerprint", "weights", "plan", "batch", "pads_batch", "broadcasts_rows", "graphs", "defaults", "decoder", "text_files", "model", "reshaped")
+    __slots__ = ("format", "requires", "ranks", "mesh", "inputs", "outputs", "fixed", "fingerprint", "weights", "plan", "batch", "pads_batch", "broadcasts_rows", "graphs", "defaults", "decoder", "text_files", "model", "reshaped", "dtype")
     FORMAT_FIELD_NUMBER: _ClassVar[int]
     REQUIRES_FIELD_NUMBER: _ClassVar[int]
     RANKS_FIELD_NUMBER: _ClassVar[int]
@@ -28,6 +28,7 @@ class Bundle(_message.Message):
     TEXT_FILES_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     RESHAPED_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
     format: int
     requires: _containers.RepeatedCompositeFieldContainer[Requirement]
     ranks: _containers.RepeatedCompositeFieldContainer[Rank]
@@ -47,7 +48,8 @@ class Bundle(_message.Message):
     text_files: _containers.RepeatedScalarFieldContainer[str]
     model: str
     reshaped: _containers.RepeatedCompositeFieldContainer[ReshapedLength]
-    def __init__(self, format: _Optional[int] = ..., requires: _Optional[_Iterable[_Union[Requirement, _Mapping]]] = ..., ranks: _Optional[_Iterable[_Union[Rank, _Mapping]]] = ..., mesh: _Optional[_Iterable[_Union[_spec_pb2.MeshAxis, _Mapping]]] = ..., inputs: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., fixed: _Optional[_Iterable[_Union[_spec_pb2.FixedInput, _Mapping]]] = ..., fingerprint: _Optional[str] = ..., weights: _Optional[_Iterable[_Union[WeightFile, _Mapping]]] = ..., plan: _Optional[str] = ..., batch: _Optional[str] = ..., pads_batch: _Optional[bool] = ..., broadcasts_rows: _Optional[bool] = ..., graphs: _Optional[_Iterable[_Union[WeightFile, _Mapping]]] = ..., defaults: _Optional[_Iterable[_Union[Default, _Mapping]]] = ..., decoder: _Optional[_Union[Decoder, _Mapping]] = ..., text_files: _Optional[_Iterable[str]] = ..., model: _Optional[str] = ..., reshaped: _Optional[_Iterable[_Union[ReshapedLength, _Mapping]]] = ...) -> None: ...
+    dtype: str
+    def __init__(self, format: _Optional[int] = ..., requires: _Optional[_Iterable[_Union[Requirement, _Mapping]]] = ..., ranks: _Optional[_Iterable[_Union[Rank, _Mapping]]] = ..., mesh: _Optional[_Iterable[_Union[_spec_pb2.MeshAxis, _Mapping]]] = ..., inputs: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., fixed: _Optional[_Iterable[_Union[_spec_pb2.FixedInput, _Mapping]]] = ..., fingerprint: _Optional[str] = ..., weights: _Optional[_Iterable[_Union[WeightFile, _Mapping]]] = ..., plan: _Optional[str] = ..., batch: _Optional[str] = ..., pads_batch: _Optional[bool] = ..., broadcasts_rows: _Optional[bool] = ..., graphs: _Optional[_Iterable[_Union[WeightFile, _Mapping]]] = ..., defaults: _Optional[_Iterable[_Union[Default, _Mapping]]] = ..., decoder: _Optional[_Union[Decoder, _Mapping]] = ..., text_files: _Optional[_Iterable[str]] = ..., model: _Optional[str] = ..., reshaped: _Optional[_Iterable[_Union[ReshapedLength, _Mapping]]] = ..., dtype: _Optional[str] = ...) -> None: ...
 
 class ReshapedLength(_message.Message):
     __slots__ = ("length", "copied")
@@ -58,20 +60,55 @@ class ReshapedLength(_message.Message):
     def __init__(self, length: _Optional[str] = ..., copied: _Optional[str] = ...) -> None: ...
 
 class Decoder(_message.Message):
-    __slots__ = ("tokens", "mask", "positions", "logits", "caches", "longest", "counts_tokens", "obstacle", "span", "best_scores", "best_places", "has_independent_rows")
+    __slots__ = ("tokens", "mask", "positions", "logits", "caches", "longest", "counts_tokens", "obstacle", "span", "best_scores", "best_places", "has_independent_rows", "embeddings", "takes_one_token", "encoder", "switches")
     class Cache(_message.Message):
-        __slots__ = ("past", "present", "axis", "is_shared", "window")
+        __slots__ = ("past", "present", "axis", "is_shared", "window", "is_replaced")
         PAST_FIELD_NUMBER: _ClassVar[int]
         PRESENT_FIELD_NUMBER: _ClassVar[int]
         AXIS_FIELD_NUMBER: _ClassVar[int]
         IS_SHARED_FIELD_NUMBER: _ClassVar[int]
         WINDOW_FIELD_NUMBER: _ClassVar[int]
+        IS_REPLACED_FIELD_NUMBER: _ClassVar[int]
         past: str
         present: str
         axis: int
         is_shared: bool
         window: int
-        def __init__(self, past: _Optional[str] = ..., present: _Optional[str] = ..., axis: _Optional[int] = ..., is_shared: _Optional[bool] = ..., window: _Optional[int] = ...) -> None: ...
+        is_replaced: bool
+        def __init__(self, past: _Optional[str] = ..., present: _Optional[str] = ..., axis: _Optional[int] = ..., is_shared: _Optional[bool] = ..., window: _Optional[int] = ..., is_replaced: _Optional[bool] = ...) -> None: ...
+    class Encoder(_message.Message):
+        __slots__ = ("inputs", "encodings", "ranks", "tokens", "mask", "vocabulary", "longest")
+        class Encoding(_message.Message):
+            __slots__ = ("tensor", "value")
+            TENSOR_FIELD_NUMBER: _ClassVar[int]
+            VALUE_FIELD_NUMBER: _ClassVar[int]
+            tensor: Tensor
+            value: str
+            def __init__(self, tensor: _Optional[_Union[Tensor, _Mapping]] = ..., value: _Optional[str] = ...) -> None: ...
+        class Rank(_message.Message):
+            __slots__ = ("encodings", "encoder_transfers", "step_transfers")
+            ENCODINGS_FIELD_NUMBER: _ClassVar[int]
+            ENCODER_TRANSFERS_FIELD_NUMBER: _ClassVar[int]
+            STEP_TRANSFERS_FIELD_NUMBER: _ClassVar[int]
+            encodings: _containers.RepeatedCompositeFieldContainer[Port]
+            encoder_transfers: _containers.RepeatedScalarFieldContainer[int]
+            step_transfers: _containers.RepeatedScalarFieldContainer[int]
+            def __init__(self, encodings: _Optional[_Iterable[_Union[Port, _Mapping]]] = ..., encoder_transfers: _Optional[_Iterable[int]] = ..., step_transfers: _Optional[_Iterable[int]] = ...) -> None: ...
+        INPUTS_FIELD_NUMBER: _ClassVar[int]
+        ENCODINGS_FIELD_NUMBER: _ClassVar[int]
+        RANKS_FIELD_NUMBER: _ClassVar[int]
+        TOKENS_FIELD_NUMBER: _ClassVar[int]
+        MASK_FIELD_NUMBER: _ClassVar[int]
+        VOCABULARY_FIELD_NUMBER: _ClassVar[int]
+        LONGEST_FIELD_NUMBER: _ClassVar[int]
+        inputs: _containers.RepeatedScalarFieldContainer[str]
+        encodings: _containers.RepeatedCompositeFieldContainer[Decoder.Encoder.Encoding]
+        ranks: _containers.RepeatedCompositeFieldContainer[Decoder.Encoder.Rank]
+        tokens: str
+        mask: str
+        vocabulary: int
+        longest: int
+        def __init__(self, inputs: _Optional[_Iterable[str]] = ..., encodings: _Optional[_Iterable[_Union[Decoder.Encoder.Encoding, _Mapping]]] = ..., ranks: _Optional[_Iterable[_Union[Decoder.Encoder.Rank, _Mapping]]] = ..., tokens: _Optional[str] = ..., mask: _Optional[str] = ..., vocabulary: _Optional[int] = ..., longest: _Optional[int] = ...) -> None: ...
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     MASK_FIELD_NUMBER: _ClassVar[int]
     POSITIONS_FIELD_NUMBER: _ClassVar[int]
@@ -84,6 +121,10 @@ class Decoder(_message.Message):
     BEST_SCORES_FIELD_NUMBER: _ClassVar[int]
     BEST_PLACES_FIELD_NUMBER: _ClassVar[int]
     HAS_INDEPENDENT_ROWS_FIELD_NUMBER: _ClassVar[int]
+    EMBEDDINGS_FIELD_NUMBER: _ClassVar[int]
+    TAKES_ONE_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    ENCODER_FIELD_NUMBER: _ClassVar[int]
+    SWITCHES_FIELD_NUMBER: _ClassVar[int]
     tokens: str
     mask: str
     positions: str
@@ -96,7 +137,11 @@ class Decoder(_message.Message):
     best_scores: str
     best_places: str
     has_independent_rows: bool
-    def __init__(self, tokens: _Optional[str] = ..., mask: _Optional[str] = ..., positions: _Optional[str] = ..., logits: _Optional[str] = ..., caches: _Optional[_Iterable[_Union[Decoder.Cache, _Mapping]]] = ..., longest: _Optional[int] = ..., counts_tokens: _Optional[bool] = ..., obstacle: _Optional[str] = ..., span: _Optional[str] = ..., best_scores: _Optional[str] = ..., best_places: _Optional[str] = ..., has_independent_rows: _Optional[bool] = ...) -> None: ...
+    embeddings: str
+    takes_one_token: bool
+    encoder: Decoder.Encoder
+    switches: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, tokens: _Optional[str] = ..., mask: _Optional[str] = ..., positions: _Optional[str] = ..., logits: _Optional[str] = ..., caches: _Optional[_Iterable[_Union[Decoder.Cache, _Mapping]]] = ..., longest: _Optional[int] = ..., counts_tokens: _Optional[bool] = ..., obstacle: _Optional[str] = ..., span: _Optional[str] = ..., best_scores: _Optional[str] = ..., best_places: _Optional[str] = ..., has_independent_rows: _Optional[bool] = ..., embeddings: _Optional[str] = ..., takes_one_token: _Optional[bool] = ..., encoder: _Optional[_Union[Decoder.Encoder, _Mapping]] = ..., switches: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Default(_message.Message):
     __slots__ = ("tensor", "is_compiled_in", "value")

@@ -11,7 +11,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 import specc
-from specc.source.model import open_model
+from specc.passes.join.model import open_model
 
 # The doubts of a test whose inputs are empty, or whose outputs are constant, on purpose. Its numbers were still equal.
 BLANK = "have no rows|is constant, empty or NaN"

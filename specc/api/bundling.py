@@ -15,7 +15,8 @@ from specc.bundle.read import MANIFEST
 from specc.errors import SpeccError, UsageError
 from specc.files import PathLike, real_path, scratch_beside
 from specc.ir.inputs import bound_dims, declared_inputs
-from specc.source.model import ModelLike, Source, open_model
+from specc.passes.join.model import open_model
+from specc.source.model import ModelLike, Source
 from specc.spec.faults import SpecFaults
 from specc.spec.merge import PRESET_AXES
 
@@ -49,7 +50,7 @@ def bundle_for(
             raise UsageError(f"{flag} is for a model, and this bundle has its plan", "give the model, or leave it out")
         yield Path(model), sizes
         return
-    source = open_model(model)
+    source = open_model(model, plan.get("dtype"))
     if source.path and source.path.resolve().is_relative_to(real_path(output)):
         raise SpeccError("the package would replace the model that it is made from", place=str(output))
     bound, open_sizes = _bound_early(source, sizes)

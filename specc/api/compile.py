@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Unpack
 from specc.api.planning import PlanOptions, check_options, make_plan, plan_model
 from specc.bundle.write import write_bundle, write_graphs
 from specc.converters.model_file import refuse_own_files
-from specc.decoder.caches import decoder_of
+from specc.decoder.interface import interface_of
 from specc.errors import SpeccError, UsageError, warning_once
 from specc.files import PathLike, real_path, whole_file
 from specc.plan.plan import Plan
 from specc.report.plan import PlanReport
 from specc.rules import linear_in
 from specc.source.model import ModelLike, Source
-from specc.source.text_files import TEXT_FILES, TextFiles, files_beside, with_tokenizer
+from specc.source.text_files import TextFiles, download_beside, files_beside, with_tokenizer
 from specc.spec.faults import SpecFaults
 from specc.spec.shorten import shorten
 from specc.spec.text.write import to_yaml
@@ -99,10 +99,10 @@ def compile(
 
 
 def _text_files(plan: Plan) -> TextFiles:
-    if (path := plan.graph.source.path) is None or not decoder_of(plan.graph).caches:
+    if (path := plan.graph.source.path) is None or interface_of(plan.graph) is None:
         return {}
     if snapshot := plan.graph.source.snapshot:
-        return snapshot.download_nearest(path, TEXT_FILES)
+        return download_beside(snapshot, path)
     return files_beside(path)
 
 

@@ -14,9 +14,10 @@ from specc.converters.lost_details import LostDetails, reporting_lost_details
 from specc.converters.model_file import refuse_own_files, save_model
 from specc.errors import UsageError, warning_once
 from specc.files import PathLike, real_path, whole_file
+from specc.passes.join.model import open_model
 from specc.passes.load import load_graph
 from specc.plan.plan import Plan
-from specc.source.model import ModelLike, Source, open_model
+from specc.source.model import ModelLike, Source
 from specc.spec.embedded import clear_embedded, read_embedded, write_embedded
 
 Format = Literal["specc", "ir11", "mindspore", "plain"]
@@ -41,7 +42,7 @@ def convert(
     cannot hold is reported as a warning. "plain" writes the model without annotations, even if they are invalid; it
     takes options only for `emit_spec`, which saves them first.
     """
-    source, path = open_model(model), Path(output)
+    source, path = open_model(model, options.get("dtype")), Path(output)
     to = to or ("mindspore" if path.suffix.lower() in _STRATEGY_SUFFIXES else "specc")
     _check_output(source, path, to)
     if emit_spec is not None and real_path(emit_spec) == real_path(path):
@@ -91,7 +92,7 @@ def _refuse_to_lose_fields(source: Source) -> None:
 def _write_plain(source: Source, path: Path, emit_spec: PathLike | None, options: PlanOptions) -> None:
     if emit_spec is not None:
         write_spec(make_plan(source, **options), emit_spec)
-    elif given := [flag for flag, value in options.items() if value]:
+    elif given := [flag for flag, value in options.items() if value and flag != "dtype"]:
         raise UsageError(f"--to plain writes no annotations, so --{given[0].replace('_', '-')} would do nothing")
     model = copy.deepcopy(source.proto)
     clear_embedded(model)

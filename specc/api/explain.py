@@ -30,7 +30,7 @@ from specc.report.tensor import tensor_data, tensor_named, tensor_text
 from specc.report.text import Json
 from specc.runtime.feeds import named_lengths
 from specc.schemas.bundle_pb2 import Bundle
-from specc.source.model import ModelLike, Source, open_model
+from specc.source.model import ModelLike, Source
 from specc.spec.text.item import quoted
 
 _FORMAT = 1
@@ -113,10 +113,9 @@ def explain(
 def _source_of(model: ModelLike | None, manifest: Bundle) -> Source | None:
     if model is None:
         return None
-    from specc.verification.reference import check_fingerprint
+    from specc.verification.reference import open_source
 
-    check_fingerprint(source := open_model(model), manifest)
-    return source
+    return open_source(model, manifest)
 
 
 def _plan_of(folder: Path) -> Plan:

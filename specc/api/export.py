@@ -17,6 +17,7 @@ from specc.ascend.atc.cann import find_atc
 from specc.ascend.atc.trial import AtcTrials
 from specc.ascend.chips.socs import FEWER_BUILDS
 from specc.ascend.chips.target import DEFAULT_OPSET, FUSING_OPSET, Target, common_flags, target_for
+from specc.ascend.decoder.encoder import encoded_room, encoder_variant
 from specc.ascend.decoder.ranks import decoder_ranks, fixed_ranks
 from specc.ascend.legalise.chosen import chosen_nodes
 from specc.ascend.legalise.ranks import newest_opset
@@ -124,7 +125,8 @@ def export(
             Lists of sizes pair up by position, and give a variant each.
         input_shape: Whole shapes of inputs, as another way to give sizes and ranges.
         max_variants: The most variants that ranges may take. More waste less on padding. By default 16.
-        max_length: For a decoder, the most tokens of a prompt and its answer. It chooses every size but the batch.
+        max_length: For a decoder, the most tokens of a prompt and its answer. It chooses every size but the batch,
+            and also bounds the text that an encoder takes.
         precision: As ATC's `--precision_mode_v2`. By default `origin` from the 910B1 on, and `fp16` before or
             with `aipp`.
         keep_dtype: Globs of further nodes that must not compute in float16.
@@ -190,8 +192,12 @@ def _variants(program: Program, choices: Sequence[Choice], max_length: int | Non
     batches = [choice.dims for choice in choices]
     if max_length is None:
         return plan_variants(program, fixed_ranks(program, batches), choices, target)
-    ranks, bindings = decoder_ranks(program, batches, max_length, Interface([program]).takes_left_padding)
-    return [Variant(dims, ranks) for dims in bindings]
+    interface = Interface([program])
+    ranks, bindings = decoder_ranks(program, batches, max_length, interface.takes_left_padding)
+    if interface.encoder is None:
+        return [Variant(dims, ranks) for dims in bindings]
+    encoder = encoder_variant(program, batches[0], max_length, target)
+    return [*(Variant(dims | encoded_room(program, encoder), ranks) for dims in bindings), encoder]
 
 
 def _write(

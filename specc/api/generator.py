@@ -12,6 +12,8 @@ from specc.generate.loop import Choice, generate
 from specc.generate.request import GenerateOptions, Prompt, Request, longest_of, make_requests, open_decoder
 from specc.generate.transcript import Generation, Token, Transcript
 
+Prompts = Prompt | Sequence[Prompt] | None
+
 
 class Generator:
     """A decoder's bundle or Ascend package, loaded once to generate from many times.
@@ -51,10 +53,12 @@ class Generator:
             self._backend.close()
             raise
 
-    def generate(self, prompts: Prompt | Sequence[Prompt], **options: Unpack[GenerateOptions]) -> Generation:
+    def generate(self, prompts: Prompts = None, **options: Unpack[GenerateOptions]) -> Generation:
         """Takes one prompt or a list of them. A prompt is text, token ids, or a chat's messages.
 
-        The options are the flags of `specc generate`.
+        The options are the flags of `specc generate`. In place of prompts, `audio` is a recording or a list of them,
+        each a file or a pair of samples and their rate. Or `inputs` has a row for each text, of an encoder's inputs
+        or of a decoder's `inputs_embeds`.
         """
         with self._lock:
             decoder, requests = self._requests(prompts, options)
@@ -63,7 +67,7 @@ class Generator:
                 transcript.add(choice)
         return transcript.generation()
 
-    def stream(self, prompts: Prompt | Sequence[Prompt], **options: Unpack[GenerateOptions]) -> Iterator[Token]:
+    def stream(self, prompts: Prompts = None, **options: Unpack[GenerateOptions]) -> Iterator[Token]:
         """As `generate`, but gives each token when it is chosen."""
         with self._lock:
             decoder, requests = self._requests(prompts, options)
@@ -82,9 +86,7 @@ class Generator:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _requests(
-        self, prompts: Prompt | Sequence[Prompt], options: GenerateOptions
-    ) -> tuple[LoadedDecoder, list[Request]]:
+    def _requests(self, prompts: Prompts, options: GenerateOptions) -> tuple[LoadedDecoder, list[Request]]:
         with self._backend.job.raise_on_all():
             return self._open_decoder(), make_requests(self._interface, self._text, prompts, **options)
 

@@ -4,9 +4,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from specc.ir.inputs import bound_dims
+from specc.passes.join.model import open_model
 from specc.passes.load import load_graph
 from specc.report.inspect import inspection
-from specc.source.model import ModelLike, open_model
+from specc.source.model import ModelLike
 from specc.spec.text.item import Item
 from specc.spec.text.read import read_document
 
@@ -14,6 +15,7 @@ from specc.spec.text.read import read_document
 def inspect(
     model: ModelLike,
     *,
+    dtype: str | None = None,
     dim: Mapping[str, int] | None = None,
     fix: Mapping[str, Any] | None = None,
     input_shape: Mapping[str, Sequence[int]] | None = None,
@@ -24,5 +26,5 @@ def inspect(
     """
     given = read_document(Item.of({"dims": dim, "fix": fix}, ""), "")
     dims, fixed = {one.name: one.size for one in given.dims}, {one.name: one.value for one in given.fix}
-    source = open_model(model)
+    source = open_model(model, dtype)
     return inspection(load_graph(source, bound_dims(source.proto.graph, dims, input_shape), fixed))

@@ -19,6 +19,7 @@ from specc.gc_pause import gc_paused
 from specc.ir.collectives import EVERY_COLLECTIVE
 from specc.ir.graph import Graph
 from specc.ir.inputs import bound_dims
+from specc.passes.join.model import open_model
 from specc.passes.load import canonicalise
 from specc.passes.pipeline import dumping
 from specc.plan.batch import load_with_one_batch
@@ -31,7 +32,7 @@ from specc.report.waste import warn_of_waste
 from specc.rules import Rules, linear_in, rules_of
 from specc.rules.traced import refuse_untraced
 from specc.schemas.spec_pb2 import BoundDim, FixedInput, MeshAxis, Spec
-from specc.source.model import ModelLike, Source, open_model
+from specc.source.model import ModelLike, Source
 from specc.spec.faults import SpecFaults
 from specc.spec.match.annotations import annotated_in_detail, check_patterns, match
 from specc.spec.match.layouts import mesh_of
@@ -49,6 +50,7 @@ class ModelOptions(TypedDict, total=False):
     """The PLAN flags that `export` hands on as they are."""
 
     spec: SpecLike | None
+    dtype: str | None
     tp: int | None
     dp: int | None
     pp: int | None
@@ -86,7 +88,7 @@ def plan_model(
         hardware = hardware_named(options.get("hardware"), soc)
     with dumping(options.get("dump_passes")):
         try:
-            source = open_model(model)
+            source = open_model(model, options.get("dtype"))
         except SpeccError as error:
             faults.add(error)
             read_given(options.get("spec"), None, faults)

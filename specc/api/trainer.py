@@ -21,11 +21,12 @@ from specc.ascend.device.libraries import soc_name
 from specc.ascend.package.read import open_package
 from specc.errors import OutsideError, SpeccError, UsageError, warning_once
 from specc.files import PathLike
+from specc.passes.join.model import open_model
 from specc.progress import progress
 from specc.runtime.backend import Backend, Job
 from specc.runtime.schedule import Program
 from specc.source.constant import Array
-from specc.source.model import ModelLike, open_model
+from specc.source.model import ModelLike
 from specc.train.batches import batches_of
 from specc.train.losses import Loss
 from specc.train.optimizers import Optimizer

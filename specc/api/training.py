@@ -14,10 +14,11 @@ from specc.converters import ir11_read, ir11_write
 from specc.converters.model_file import embed_data, refuse_own_files
 from specc.errors import SpeccError, SpeccWarning, UsageError, warning_once
 from specc.files import PathLike
+from specc.passes.join.model import open_model
 from specc.passes.pipeline import dump_scope, dumping
 from specc.plan.plan import Plan
 from specc.schemas.spec_pb2 import Spec
-from specc.source.model import ModelLike, Source, open_model
+from specc.source.model import ModelLike, Source
 from specc.spec.embedded import read_embedded, write_embedded
 from specc.spec.match.layouts import mesh_of
 from specc.spec.merge import PRESET_AXES

@@ -16,7 +16,8 @@ from specc.files import PathLike
 from specc.generate.interface import Interface
 from specc.generate.load import LoadedDecoder
 from specc.generate.request import longest_of, open_decoder
-from specc.generate.verify import given_tokens, step_gaps
+from specc.generate.text import Text
+from specc.generate.verify import given_texts, is_for_encoder, step_gaps
 from specc.report.text import counted
 from specc.runtime.backend import Backend
 from specc.runtime.backends.ort import OrtRunner, Settings, usable_cores
@@ -25,15 +26,15 @@ from specc.runtime.feeds import lengths_of, named_lengths
 from specc.runtime.inputs import Inputs, check_input_choice, given_inputs
 from specc.runtime.rows import row_unit
 from specc.runtime.schedule import Program
-from specc.source.model import ModelLike, Source, open_model
+from specc.source.model import ModelLike, Source
 from specc.verification.compare import DifferenceError, Trial, compare
 from specc.verification.edits import Edit
 from specc.verification.equal import HALF_TOLERANCE, default_tolerance
 from specc.verification.evidence import Coverage, compiled_graph, forced_runs, telling_runs
-from specc.verification.reference import Reference, Run, check_fingerprint
+from specc.verification.reference import Reference, Run, open_source
 from specc.verification.samples import Feeds, Sampler
 from specc.verification.sizes import sizes_to_try
-from specc.verification.steps import Expected, StepReference, judge_steps
+from specc.verification.steps import Expected, StepReference, Texts, judge_steps
 
 
 @dataclass(frozen=True)
@@ -119,11 +120,15 @@ def verify(
         check_input_choice(inputs, {**(dim or {}), **(input_shape or {})})
         allowed = _Tolerance(tolerance, emulate_float16 or narrows(programs[0]))
         takes_span, found = bool(programs[0].manifest.decoder.span), list[Verification]()
-        if not takes_span:
+        with opened.job.raise_on_all():
+            has_only_texts = takes_span or bool(
+                inputs and _generates(programs) and is_for_encoder(Interface(programs), inputs)
+            )
+        if not has_only_texts:
             found.append(_verify_programs(programs, opened, model, inputs, allowed, lengths, microbatches))
         elif dim or input_shape or microbatches != 1:
             raise UsageError("a package that --max-length made has its lengths", "--inputs can give it tokens")
-        if takes_span or (inputs is None and not (dim or input_shape) and _generates(programs)):
+        if has_only_texts or (inputs is None and not (dim or input_shape) and _generates(programs)):
             found += _verify_steps(programs, opened, model, inputs, allowed)
     return _proved(_joined(found), [] if backend == "ascend" else unemulated(programs[0]))
 
@@ -186,24 +191,26 @@ def _verify_steps(
         longest, expected, facts = longest_of(interface, text), dict[int, Expected](), None
         with job.raise_on_all():
             if job.rank == 0:
-                check_fingerprint(source := open_model(model), interface.manifest)
+                source = open_source(model, interface.manifest)
                 reference = StepReference(
                     Edit().source(source), interface.manifest, longest, tolerance.of_samples(source)
                 )
-                if inputs is not None:
-                    tokens, expected = reference.read(given_tokens(interface, inputs, batch))
-                elif reference.takes_any_length or interface.decoder.span:
-                    tokens, expected = reference.read_random(batch, interface.vocabulary)
+                if inputs is not None or reference.takes_any_length or interface.decoder.span:
+                    texts, expected = _read_texts(reference, interface, text, inputs, batch)
                 wanted = list(expected), [each.logits for each in expected.values()]
-                facts = [tokens, *wanted, tolerance.of(source), reference.pools_tokens] if expected else None
+                facts = (
+                    [texts.tokens, list(texts.inputs), *wanted, tolerance.of(source), reference.pools_tokens]
+                    if expected
+                    else None
+                )
         with job.abort_on_error():
             if (facts := job.broadcast(facts, 0)) is None:
                 return
-        tokens, ends, logits, used, pools_tokens = facts
+        tokens, rows, ends, logits, used, pools_tokens = facts
         # A fused operator rounds differently, which moves dynamically quantised activations by whole steps.
         decoder = decoder or LoadedDecoder(interface, backend, not pools_tokens, longest, Edit().program)
         with job.abort_on_error():
-            gaps = step_gaps(decoder, tokens, dict(zip(ends, logits, strict=True)), used)
+            gaps = step_gaps(decoder, Texts(tokens, rows), dict(zip(ends, logits, strict=True)), used)
         name, error, unproved = interface.decoder.logits, max(each.error for each, _ in gaps.values()), []
         with job.raise_on_all():
             if job.rank == 0:
@@ -211,6 +218,20 @@ def _verify_steps(
                 unproved += reference.unreached() if inputs is None else []
         dims, ranks = {"tokens": tokens.shape[1]}, len(interface.manifest.ranks)
         yield Verification(error, used, {name: error}, dims, ranks, unproved=job.broadcast(unproved, 0))
+
+
+def _read_texts(
+    reference: StepReference, interface: Interface, text: Text, inputs: Inputs | None, batch: int
+) -> tuple[Texts, dict[int, Expected]]:
+    """Has the source read the user's texts. What those lack is made, within the lengths that the ranks take."""
+    if inputs is not None:
+        tokens, rows = given_texts(interface, text, inputs, batch)
+        return (
+            reference.read_random(rows, interface.vocabulary) if tokens is None else reference.read(Texts(tokens, rows))
+        )
+    shapes = interface.encoder.signature.inputs if interface.encoder else ()
+    sizes = {it.name: [-1, *(length.size or -1 for length in it.shape[1:])] for it in shapes}
+    return reference.read_random(reference.made_inputs(batch, sizes, longest_of(interface, text)), interface.vocabulary)
 
 
 def _variants_taking(programs: Sequence[Program], shapes: Mapping[str, Sequence[int]]) -> list[Program]:
@@ -241,7 +262,7 @@ def _verify_programs(
         has_all_ranks = len(job.ranks(ranks)) == ranks
         if job.rank == 0:
             is_on_cpu = isinstance(backend.runner, OrtRunner)
-            chooser = _Trials(open_model(model), programs, tolerance, has_all_ranks, is_on_cpu)
+            chooser = _Trials(open_source(model, programs[0].manifest), programs, tolerance, has_all_ranks, is_on_cpu)
             trials = list(chooser.made(dim, microbatches) if inputs is None else chooser.given(inputs))
             unproved = chooser.unproved
     facts = [[index, it.tolerance, lengths_of(programs[index].signature, it.run.feeds)] for index, it in trials]
@@ -272,7 +293,6 @@ class _Trials:
     def __init__(
         self, source: Source, programs: Sequence[Program], tolerance: _Tolerance, has_all_ranks: bool, is_on_cpu: bool
     ) -> None:
-        check_fingerprint(source, programs[0].manifest)
         self.source, self.programs = Edit().source(source), programs
         self.has_all_ranks, self.is_on_cpu = has_all_ranks, is_on_cpu
         self.settings = Settings(len(usable_cores()), optimize=False)

@@ -169,6 +169,11 @@ def _inconsistencies(manifest: Bundle) -> Iterator[str]:
     inputs, outputs = ({tensor.name: tensor for tensor in side} for side in (manifest.inputs, manifest.outputs))
     decoder = manifest.decoder
     taken = {decoder.tokens, decoder.mask, decoder.positions, decoder.span, *(cache.past for cache in decoder.caches)}
+    taken |= {decoder.embeddings}
+    if decoder.encoder.inputs and not (
+        decoder.obstacle or decoder.span or len(decoder.encoder.ranks) == len(manifest.ranks)
+    ):
+        yield "its encoder does not list every rank"
     unknown = (taken - inputs.keys()) | (
         {decoder.logits, *(cache.present for cache in decoder.caches)} - outputs.keys()
     )

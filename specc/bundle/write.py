@@ -3,12 +3,14 @@
 import json
 import re
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 import xxhash
 from google.protobuf import json_format
 
+from specc.bundle.encoder import EncoderWriter
 from specc.bundle.layouts import port_of
 from specc.bundle.ports import declared_tensor
 from specc.bundle.read import FORMAT, MANIFEST, RECORD
@@ -16,6 +18,7 @@ from specc.bundle.record.write import record_bytes
 from specc.bundle.weights import write_weights
 from specc.decoder.interface import interface_of
 from specc.decoder.padding import padding_obstacle
+from specc.errors import SpeccError
 from specc.files import PathLike, whole_folder
 from specc.gc_pause import gc_paused
 from specc.ir.graph import Value
@@ -29,6 +32,7 @@ from specc.plan.plan import Plan
 from specc.rules.rows import independent_batch
 from specc.schemas.bundle_pb2 import Bundle, Decoder, Default, ReshapedLength
 from specc.source.fingerprint import fingerprinting
+from specc.source.folder import PLAIN
 
 _OWN_FILE = re.compile(rf"{MANIFEST}|{RECORD}|rank\d+\.onnx|weights\d+-\d+\.bin|\.DS_Store")
 
@@ -53,7 +57,13 @@ def write_bundle(plan: Plan, path: PathLike, text_files: Mapping[str, Path] | No
 def write_graphs(plan: Plan, save: Callable[[str, bytes], object]) -> tuple[Bundle, WeightGroups]:
     """All that does not take reading the weights. `save` is given each file's name and content."""
     names, weight_groups, manifest = local_names(plan), WeightGroups(plan), _manifest(plan)
+    encoder = None
+    with _noting_obstacle(manifest.decoder):
+        encoder = EncoderWriter(plan, names, manifest.decoder) if manifest.decoder.encoder.inputs else None
     for rank, model in enumerate(rank_models(plan, names, weight_groups)):
+        if encoder:
+            with _noting_obstacle(manifest.decoder):
+                encoder.add(rank, model)
         entry = manifest.ranks.add(model=f"rank{rank}.onnx", stage=plan.stage_axis.coordinate(rank))
         entry.inputs.extend(port_of(value.name, value.dims, plan.inputs[value], rank) for value in model.inputs)
         entry.outputs.extend(port_of(value.name, value.dims, layout, rank) for value, layout, _ in model.outputs)
@@ -63,6 +73,15 @@ def write_graphs(plan: Plan, save: Callable[[str, bytes], object]) -> tuple[Bund
         save(entry.model, model.data)
     save(RECORD, record_bytes(plan, names))
     return manifest, weight_groups
+
+
+@contextmanager
+def _noting_obstacle(decoder: Decoder) -> Iterator[None]:
+    """A bundle that cannot generate still runs, so the reason is kept for `generate` to tell."""
+    try:
+        yield
+    except SpeccError as error:
+        decoder.obstacle = error.message
 
 
 def _manifest(plan: Plan) -> Bundle:
@@ -80,6 +99,7 @@ def _manifest(plan: Plan) -> Bundle:
         pads_batch=bool(batch),
         broadcasts_rows=graph.broadcasts_rows,
         decoder=_decoder(plan),
+        dtype="" if graph.source.dtype == PLAIN else graph.source.dtype,
     )
     for name in plan.requires | graph.longest:
         manifest.requires.add(dim=name, multiple_of=plan.requires.get(name, 1), at_most=graph.longest.get(name))

@@ -6,6 +6,7 @@ import shlex
 from typing import TYPE_CHECKING
 
 from specc.cli.options import (
+    add_dtype,
     add_dump_passes,
     add_input_shape,
     add_json,
@@ -29,6 +30,7 @@ _OPTIONS = (
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("bundle", metavar="MODEL|DIR", help="a model, as `compile` takes one, or a bundle")
+    add_dtype(parser)
     parser.add_argument("--soc", required=True, metavar="NAME", help="the chip, such as Ascend910B3")
     parser.add_argument("-o", "--output", required=True, metavar="OUT", help="the package's folder")
     parser.add_argument(

@@ -1,4 +1,4 @@
-"""Generate text from a decoder."""
+"""Generate text from a decoder, and from its encoder if it has one."""
 
 import argparse
 import json
@@ -26,6 +26,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--prompt", dest="prompts", action="append", metavar="TEXT", help="several make one batch")
     parser.add_argument(
         "--token-ids", dest="prompts", action="append", type=_ids, metavar="1,2,3", help="a prompt as ids"
+    )
+    parser.add_argument("--audio", action="append", metavar="FILE", help="speech for Whisper, in any common format")
+    parser.add_argument("--language", metavar="NAME", help="of the speech, such as de or German (default: detected)")
+    parser.add_argument("--task", metavar="NAME", help="transcribe, or translate into English (default: transcribe)")
+    parser.add_argument(
+        "--inputs", metavar="X.npz", help="a row for each text, of an encoder's inputs or of embeddings"
     )
     parser.add_argument(
         "--max-new-tokens", type=positive, metavar="N", help="for each prompt (default: the model's setting, or 256)"
@@ -76,8 +82,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from specc.runtime.backends.launch import is_launched
 
-    if not args.prompts:
-        raise UsageError("give --prompt or --token-ids")
+    if not (args.prompts or args.audio or args.inputs):
+        raise UsageError("give --prompt or --token-ids", "a model with an encoder may take --audio or --inputs instead")
     if not is_launched():
         _, text, _ = _prepare(args)
         if text.can_decode:

@@ -15,5 +15,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from specc.report.inspect import inspection_text
 
-    data = specc.inspect(args.model, fix=by_name(args.fix), **length_options(args))
+    data = specc.inspect(args.model, dtype=args.dtype, fix=by_name(args.fix), **length_options(args))
     print_result(args, lambda: data, lambda: inspection_text(data))

@@ -8,7 +8,7 @@ from typing import Any
 
 from specc.errors import UsageError, printable
 
-_PLAN_FLAGS = ("dump_passes", "spec", "tp", "dp", "pp", "devices", "soc", "hardware", "reduce_in")
+_PLAN_FLAGS = ("dtype", "dump_passes", "spec", "tp", "dp", "pp", "devices", "soc", "hardware", "reduce_in")
 _TP_FLAGS = ("sequence_parallel", "expert_parallel")
 _SEARCH_FLAGS = ("auto", "memory", "objective", "time_limit")
 
@@ -43,6 +43,15 @@ def by_name(assignments: Iterable[tuple[str, Any]] | None) -> dict[str, Any]:
 def add_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "model", metavar="MODEL", help=".onnx, ONNX text, JSON, textproto, a folder, or hf://owner/repo[/path]"
+    )
+    add_dtype(parser)
+
+
+def add_dtype(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--dtype",
+        metavar="NAME",
+        help="which of a folder's or repository's files, such as fp16, q8 or q4 (default: fp32)",
     )
 
 

@@ -1,37 +1,44 @@
 """Fusing attention over a cache that grows into GroupQueryAttention, whose cache is written in place.
 
 The match accounts for all arithmetic: scalings, one soft cap, and masks that are proved to be causal, perhaps within a
-window. A trial then shows that the reshapes and transposes between them are the usual ones, which no number affects.
+window or with a bias by distance. A trial then shows that the reshapes and transposes between them are the usual ones,
+which no number affects.
 """
 
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
-from onnx import TensorProto
 
+from specc.decoder.bias import bias_at
 from specc.decoder.inputs import CallSize, DecoderInputs
 from specc.decoder.masks import place_dependent
+from specc.decoder.span import indices
 from specc.decoder.trial import Trials
 from specc.errors import UnsupportedError
 from specc.ir.graph import Graph, Node, Value, made_by
 from specc.ir.schema import CONTRIB, REARRANGING
+from specc.layout.size import Size, evaluate, is_static
 from specc.passes.decompose import decompose
+from specc.passes.decompose.grouped import BIAS, INDEX, TOTAL
 from specc.passes.fold import fold_constants, remove_dead_nodes
 from specc.passes.fuse.heads import by_head, by_token
 from specc.passes.rewrite import Editor, rewrite, scalar_of
 from specc.schemas.bundle_pb2 import Decoder
-from specc.source.constant import Array
+from specc.source.constant import Array, numpy_type
 
 _MOVES = (*REARRANGING, "Cast", "Expand", "Tile")
 _HIDING = -1e4  # the least negative number that exporters hide a key with
 _TRIALS = (CallSize(2, 3, 0), CallSize(2, 1, 5), CallSize(1, 4, 3))
+_MOST_BIAS = 1e3  # a larger one could outweigh a key that is hidden by `_HIDING`
+_PAST_KEY = 6  # among MultiHeadAttention's operands
 
 
 class _Mask(NamedTuple):
-    """What hides keys: an addend, or else the condition of a Where, which hides those for which it is `hides`."""
+    """An addend that hides or biases keys, or the condition of a Where that hides those for which it is `hides`."""
 
     value: Value
     scale: float  # what the scores are multiplied by afterwards
@@ -49,14 +56,25 @@ class _Scores:
 
 def fuse_attention(graph: Graph, decoder: Decoder, longest: int) -> None:
     """Fuses each attention that matches, for texts of up to `longest` tokens."""
-    if decompose(graph, lambda node: not node.domain and node.op in ("Attention", "CastLike")):
-        fold_constants(graph)  # the standard's Attention is matched by its function's body
+    if decompose(graph, _is_matched_in_parts):
+        fold_constants(graph)
     graph.opsets.setdefault(CONTRIB, 1)
     fuser = _Fuser(DecoderInputs(graph, decoder), longest)
     rewrite(graph, fuser.rule)
     for present, fused in fuser.presents.items():
         graph.replace_output(present, fused)
     remove_dead_nodes(graph)
+    for past, padded in fuser.padded.items():
+        padded.replace_all_uses_with(past)
+        past.sizes = padded.sizes
+    remove_dead_nodes(graph)
+
+
+def _is_matched_in_parts(node: Node) -> bool:
+    """Other fused attention over a cache is matched as the plain operators that it stands for."""
+    if node.domain:
+        return node.op == "MultiHeadAttention" and node.has_input(_PAST_KEY)
+    return node.op in ("Attention", "CastLike")
 
 
 class _Fuser:
@@ -65,30 +83,37 @@ class _Fuser:
         self._pasts = {present: past for past, present in inputs.caches.items()}
         self._place_dependent = place_dependent(inputs)
         self.presents: dict[Value, Value] = {}  # each cache's output, and what takes its place
+        self.padded: dict[Value, Value] = {}  # each cache of values that is to be as wide as its keys
 
     def rule(self, emit: Editor, node: Node) -> str | None:
-        if node.op == "MatMul" and self._inputs.mask and _unmoved(node.input(1)) in self._pasts:
+        if node.op == "MatMul" and _unmoved(node.input(1)) in self._pasts:
             with suppress(UnsupportedError):
-                return self._fused(emit, node, self._inputs.mask)
+                return self._fused(emit, node)
         return None
 
-    def _fused(self, emit: Editor, node: Node, mask: Value) -> str:
+    def _fused(self, emit: Editor, node: Node) -> str:
         """`node` multiplies the probabilities by the values."""
         scores = _Scores()
         product = self._product(self._softmax(node.input()).input(), scores)
         keys, values = _unscaled(product.input(1), scores, _MOVES), _unmoved(node.input(1))
-        query = _unscaled(product.input(), scores, () if product.input().rank == 4 else _MOVES)
+        query = _unscaled(product.input(), scores, ())
+        while query.rank != 4 and (move := made_by(query, *_MOVES)):
+            query = _unscaled(move.input(), scores, ())
         (past_key, key), (past_value, value) = self._parts(keys), self._parts(values)
-        if not query.rank == key.rank == value.rank == 4 or not isinstance(query.dims[1] * key.dims[1], int):
+        if not query.rank == key.rank == value.rank == 4 or not is_static(
+            [query.dims[1], *key.dims[1::2], value.dims[3]]
+        ):
             raise UnsupportedError
-        window = self._window(scores.masks)
+        window, bias = self._visibility(scores.masks)
+        table = None if bias is None else self._table(emit, bias, query)
+        wide_value, wide_past = (_widened(emit, it, key.dims[3]) for it in (value, past_value))
         merged, *presents = emit.ops(
             3,
             "GroupQueryAttention",
-            *(by_token(emit, x) for x in (query, key, value)),
+            *(by_token(emit, x) for x in (query, key, wide_value)),
             past_key.name,
-            past_value.name,
-            *_lengths(emit, mask),
+            wide_past.name,
+            *_lengths_and_bias(emit, query, past_key.dims[2], table),
             domain=CONTRIB,
             num_heads=query.dims[1],
             kv_num_heads=key.dims[1],
@@ -96,14 +121,31 @@ class _Fuser:
             softcap=scores.softcap,
             local_window_size=window,
         )
-        fused = emit.reshape(by_head(emit, merged, query), node.output().dims, query.dims)
-        shared = dict(zip((keys, values), map(emit.value, presents), strict=True))
+        attention, features = emit.added[-1], value.dims[3]
+        attended, narrow = (
+            _narrowed(emit, it, key.dims[3], features) for it in (by_head(emit, merged, query), presents[1])
+        )
+        fused = emit.reshape(attended, node.output().dims, (*query.dims[:3], features))
+        pairs = {node.output(): fused, keys: presents[0], values: narrow}
         trials = [*_TRIALS, *[CallSize(1, 2, window)] * (window > 0)]
+        if self._inputs.takes_one_token:
+            trials = [CallSize(rows, 1, past and past + new - 1) for rows, new, past in trials]
         operands = [query, key, value, past_key, past_value]
-        if not self._trials.agree({node.output(): emit.value(fused), **shared}, operands, trials):
+        if not self._trials.agree({old: emit.value(new) for old, new in pairs.items()}, operands, trials):
             raise UnsupportedError
-        self.presents |= shared
+        if table:
+            attention.replace_input_with(BIAS, table)
+        self.presents |= dict(zip((keys, values), map(emit.value, presents), strict=True))
+        self.padded |= {past_value: wide_past} if wide_past is not past_value else {}
         return fused
+
+    def _table(self, emit: Editor, bias: Array, query: Value) -> Value:
+        """Stores the bias of [heads or 1, distances] up to its last change, once for all layers that have it."""
+        changes = np.flatnonzero((bias[:, 1:] != bias[:, :-1]).any(0))
+        kept = bias[:, : changes.max(initial=-1) + 2].astype(numpy_type(query.dtype))
+        if len(kept) not in (1, query.dims[1]):
+            raise UnsupportedError
+        return emit.value(emit.constant(np.broadcast_to(kept, (evaluate(query.dims[1]), kept.shape[1]))))
 
     def _softmax(self, probabilities: Value) -> Node:
         """Exporters put zeros in a row that sees no key, which under a causal mask no row is."""
@@ -149,20 +191,24 @@ class _Fuser:
             raise UnsupportedError
         return self._trials.value_of(mask, CallSize(1, 1, self._longest - 1))
 
-    def _window(self, masks: Sequence[_Mask]) -> int:
-        """Returns how many tokens each one sees, or -1 for all."""
-        seen = np.ones(self._longest, bool)
+    def _visibility(self, masks: Sequence[_Mask]) -> tuple[int, Array | None]:
+        """Returns how many tokens each one sees, or -1 for all, and any bias as [heads or 1, distances]."""
+        seen, biases = np.ones(self._longest, bool), list[Array]()
         for mask in masks:
             found = self._last_row(mask.value)
             rows = found.reshape(-1, *found.shape[-1:] or [1])
-            shown = rows == 0 if mask.hides is None else rows != mask.hides
-            is_biased = mask.hides is None and not (rows[~shown].astype(np.float64) * mask.scale <= _HIDING).all()
-            if is_biased or rows.shape[1] not in (1, self._longest) or (shown != shown[0]).any():
+            shown = rows != mask.hides if mask.hides is not None else ~(rows <= np.float64(_HIDING / mask.scale))
+            if rows.shape[1] not in (1, self._longest) or (shown != shown[0]).any():
                 raise UnsupportedError
             seen &= shown[0]
-        if not (count := int(seen.sum())) or not seen[-count:].all():
+            if mask.hides is None and rows[shown].any():
+                biases.append(np.broadcast_to(rows, (len(rows), self._longest)).astype(np.float64) * mask.scale)
+        if not (count := int(seen.sum())) or not seen[-count:].all() or len({len(it) for it in biases} - {1}) > 1:
             raise UnsupportedError
-        return -1 if count == self._longest else count
+        bias = reduce(np.add, biases)[:, ::-1][:, :count] if biases else None
+        if bias is not None and not (np.abs(bias) < _MOST_BIAS).all():
+            raise UnsupportedError
+        return -1 if count == self._longest else count, bias
 
 
 def _unmoved(value: Value) -> Value:
@@ -185,8 +231,26 @@ def _unscaled(value: Value, scores: _Scores, moves: Sequence[str]) -> Value:
     return value
 
 
-def _lengths(emit: Editor, mask: Value) -> list[str]:
-    """Returns each row's last position, and the most tokens that a row can have."""
-    counts = emit.op("ReduceSum", emit.cast(mask.name, mask.dtype, TensorProto.INT64), axes=[1], keepdims=0)
-    numbers = emit.op("Sub", counts, emit.scalar(1)), emit.scalar(mask.dims[1])
-    return [emit.cast(number, TensorProto.INT64, TensorProto.INT32) for number in numbers]
+def _widened(emit: Editor, x: Value, features: Size) -> Value:
+    """Pads each head of values with zeros, since the fused operator needs it as wide as a key."""
+    if (missing := evaluate(features - x.dims[3])) < 0:
+        raise UnsupportedError
+    padded = emit.value(emit.op("Pad", x.name, pads=[*[0] * 7, missing])) if missing else x
+    padded.dtype, padded.sizes = x.dtype, (*x.dims[:3], features)
+    return padded
+
+
+def _narrowed(emit: Editor, tensor: str, width: Size, features: Size) -> str:
+    return tensor if width == features else emit.op("Slice", tensor, starts=[0], ends=[features], axes=[3])
+
+
+def _lengths_and_bias(emit: Editor, query: Value, past: Size, table: Value | None) -> list[str]:
+    """Returns the operands from each row's last position on, for a call in which all rows have the same lengths."""
+    rows, _, new, _ = query.dims
+    last, total, cached = (emit.op("Cast", emit.scalar(it), to=INDEX) for it in (past + new - 1, past + new, past))
+    operands = [emit.op("Expand", last, shape=[rows]), total]
+    if table:
+        queries, keys = emit.op("Add", indices(emit, new), cached), indices(emit, past + new)
+        bias = bias_at(emit, table, *(emit.op("Unsqueeze", it, axes=[0]) for it in (queries, keys)))
+        operands += [*[""] * (BIAS - TOTAL - 1), bias]
+    return operands

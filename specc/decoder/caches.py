@@ -1,10 +1,11 @@
 """Recognising a decoder: a model that takes its KV cache in, and gives it out with the new tokens added."""
 
+import itertools
 from typing import NamedTuple
 
 from specc.ir.graph import Graph, Node, Value
 from specc.ir.schema import CONTRIB
-from specc.layout.size import Shape, Size, Symbol, as_size, symbols
+from specc.layout.size import Shape, Size, Symbol, as_size, is_static, symbols
 
 # For each result of an operator that is a cache, the operand that it continues.
 _CONTINUED = {
@@ -15,6 +16,8 @@ _CONTINUED = {
     (CONTRIB, "GroupQueryAttention"): {1: 3, 2: 4},
     (CONTRIB, "MultiHeadAttention"): {1: 6, 2: 7},
 }
+# The operators whose second result is the state that their next call takes.
+_STATEFUL = ("CausalConvWithState", "GatedDeltaNet", "LinearAttention")
 _COPYING = ("Cast", "Identity", "Slice")
 
 
@@ -40,6 +43,26 @@ def decoder_of(graph: Graph) -> DecoderCaches:
             caches[past] = present
             tokens += _new_tokens(node)
     return DecoderCaches(caches, tokens[0] if tokens else 1)
+
+
+def replaced_states(graph: Graph) -> dict[Value, Value]:
+    """Returns each input that is state of a fixed size, with the output that replaces it.
+
+    It is that of a known operator, a convolution's that is spelt with Concat and Slice, or else named as exporters do.
+    """
+    caches, inputs = decoder_of(graph).caches, {value.name: value for value in graph.inputs}
+    states = {past: present for past, present in caches.items() if past.rank == 3 and _is_like(past, present)}
+    for present in (value for value in graph.outputs if value not in caches.values()):
+        node = _original(present).producer()
+        read = map(_original, node.operands) if node and node.op in _STATEFUL else ()
+        named = (inputs.get(present.name.replace("present", it, 1)) for it in ("past", "past_key_values"))
+        pasts = (it for it in (*read, *named) if it and it.is_graph_input() and it not in (*caches, *states, present))
+        states.update((past, present) for past in itertools.islice((it for it in pasts if _is_like(it, present)), 1))
+    return states
+
+
+def _is_like(past: Value, present: Value) -> bool:
+    return past.rank > 1 and past.dims == present.dims and past.dtype == present.dtype and is_static(past.dims[1:])
 
 
 def cache_writer(present: Value) -> Node:

@@ -29,8 +29,10 @@ class DecoderInputs:
     def __init__(self, graph: Graph, decoder: Decoder) -> None:
         self.graph, inputs = graph, {value.name: value for value in graph.inputs}
         self.tokens, self.mask, self.positions = map(inputs.get, (decoder.tokens, decoder.mask, decoder.positions))
-        self.caches = {inputs[it.past]: graph.values.get(it.present) for it in decoder.caches if it.past in inputs}
-        self._slots = {inputs[it.past].dims[it.axis] for it in decoder.caches if it.past in inputs}
+        appended = [cache for cache in decoder.caches if cache.past in inputs and not cache.is_replaced]
+        self.caches = {inputs[it.past]: graph.values.get(it.present) for it in appended}
+        self._slots = {inputs[it.past].dims[it.axis] for it in appended}
+        self._embeddings, self.takes_one_token = inputs.get(decoder.embeddings), decoder.takes_one_token
         self.activations = set(graph.inputs) - {self.mask, self.positions}
         for node in graph:
             if node.op == Collective.RECV or not self.activations.isdisjoint(node.operands):
@@ -40,6 +42,7 @@ class DecoderInputs:
     def lengths(self, call: CallSize) -> dict[str, Any]:
         """Returns the length of each symbol in such a call."""
         lengths = dict.fromkeys(self._slots, call.past)
+        lengths.update(zip(self._embeddings.dims if self._embeddings else (), (call.rows, call.new), strict=False))
         for value, last in ((self.mask, call.past + call.new), (self.positions, call.new), (self.tokens, call.new)):
             lengths.update(zip(value.dims[::-1] if value else (), (last, call.rows), strict=False))
         return {str(size): length for size, length in lengths.items() if not isinstance(size, int)}

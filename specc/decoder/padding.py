@@ -15,7 +15,7 @@ def padding_obstacle(graph: Graph, decoder: Decoder, longest: int) -> str:
     inputs = DecoderInputs(graph, decoder)
     if first := SwitchFinder(inputs, longest).switches.first:
         return f"it changes how it treats a text at {first} tokens, which static shapes cannot follow"
-    if all(cache.is_shared for cache in decoder.caches):  # its padding comes after the text
+    if all(cache.is_shared or cache.is_replaced for cache in decoder.caches):  # its padding comes after the text
         return ""
     dependent = place_dependent(inputs, with_positions=False)
     for node in graph:

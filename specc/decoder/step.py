@@ -1,8 +1,8 @@
 """Rewriting a decoder as the step: `step(tokens, cached, new)` gives the logits at each row's last new token.
 
-The two counts are the columns of one input, the *span*, which takes the place of the mask and the positions. A row's
-tokens start at slot 0 of its caches, and `tokens` has padding only after the new ones. The passes raise
-`UnsupportedError` for a decoder that cannot be called so.
+The two counts are columns of one input, the span. A row's tokens start at slot 0 of its caches, and `tokens` has
+padding only after the new ones. State that each call replaces would take the padding in, so such a decoder gets none.
+The passes raise `UnsupportedError` for a decoder that cannot be called so.
 """
 
 from functools import partial
@@ -10,13 +10,17 @@ from functools import partial
 import numpy as np
 
 from specc.decoder.attention import fuse_attention
+from specc.decoder.bias import bias_at, bias_table
+from specc.decoder.encodings import hide_padding
 from specc.decoder.head import keep_last_position
 from specc.decoder.inputs import DecoderInputs
+from specc.decoder.positions import compute_positions, count_positions_by_row
+from specc.decoder.span import Column, column, indices, last_offsets
 from specc.decoder.switches import SwitchFinder
 from specc.errors import UnsupportedError
 from specc.ir.graph import Graph, Node, Value, producers
-from specc.layout.size import Size, symbol, symbols
-from specc.passes.decompose.grouped import INDEX, LAST, PAST_KEY, PAST_VALUE, TOTAL
+from specc.layout.size import symbol, symbols
+from specc.passes.decompose.grouped import BIAS, INDEX, LAST, PAST_KEY, PAST_VALUE, TOTAL
 from specc.passes.fold import fold_constants, infer_shapes, remove_dead_nodes
 from specc.passes.fuse import FUSING
 from specc.passes.fuse.copies import remove_copies
@@ -33,46 +37,28 @@ def make_step(graph: Graph, old: Decoder, step: Bundle, fuses: bool) -> None:
     passes: list[Pass] = [
         partial(_add_span, old=old, step=step),
         partial(_look_up_switches, old=old, span=span, longest=longest),
+        partial(hide_padding, encoder=old.encoder, span=span),
+        partial(count_positions_by_row, old=old, span=span),
         *([*FUSING, partial(fuse_attention, decoder=old, longest=longest), remove_copies] if fuses else ()),
         partial(_tell_attention, span=span),
-        partial(_compute_positions, old=old, span=span),
+        partial(compute_positions, old=old, span=span),
         partial(keep_last_position, logits=old.logits, pick=partial(_last_new_token, span)),
         partial(_drop_mask, old=old),
     ]
     run_passes(graph, passes)
 
 
-def cached_and_new(emit: Editor, span: str) -> list[str]:
-    """Returns the two counts, each as [rows, 1]."""
-    return emit.ops(2, "Split", span, axis=1, split=[1, 1])
-
-
-def positions_of(emit: Editor, span: str, offsets: str) -> str:
-    """Padding repeats its row's last position, so that it looks up nothing beyond a table."""
-    cached, new = cached_and_new(emit, span)
-    last = _last_offsets(emit, new)
-    return emit.op("Add", cached, emit.op("Where", emit.op("Less", offsets, last), offsets, last))
-
-
-def _last_offsets(emit: Editor, new: str) -> str:
-    """Returns the place of each row's last new token among the new ones, or 0 if it has none."""
-    return emit.op("Sub", new, emit.op("Cast", emit.op("Greater", new, emit.constant(0, INDEX)), to=INDEX))
-
-
-def _indices(emit: Editor, count: Size) -> str:
-    return emit.op("Cast", emit.op("Range", emit.scalar(0), emit.scalar(count), emit.scalar(1)), to=INDEX)
-
-
 def _add_span(graph: Graph, old: Decoder, step: Bundle) -> None:
     inputs = DecoderInputs(graph, old)
-    if inputs.positions and inputs.positions.rank != 2:
+    if inputs.positions and inputs.positions.rank < 2:
         raise UnsupportedError("its rows share their positions")
-    with_rows = (*inputs.caches, inputs.positions, graph.values.get(old.logits), *graph.inputs)
-    rows = next((value.dims[0] for value in with_rows if value and value.rank > 1), symbol(step.decoder.span))
-    graph.inputs.append(graph.define(Value(step.decoder.span, INDEX, (rows, 2))))
+    with_rows = (*inputs.caches, graph.values.get(old.logits), *graph.inputs)
+    firsts = (it.dims[-2 if it is inputs.positions else 0] for it in with_rows if it and it.rank > 1)
+    rows = next(firsts, symbol(step.decoder.span))
+    graph.inputs.append(graph.define(Value(step.decoder.span, INDEX, (rows, len(Column)))))
     if inputs.positions and not inputs.tokens:
         dtype = onnx_type(np.dtype(next(it.dtype for it in step.inputs if it.name == old.tokens)))
-        graph.inputs.append(graph.define(Value(old.tokens, dtype, inputs.positions.sizes)))
+        graph.inputs.append(graph.define(Value(old.tokens, dtype, inputs.positions.dims[-2:])))
 
 
 def _look_up_switches(graph: Graph, old: Decoder, span: str, longest: int) -> None:
@@ -83,7 +69,7 @@ def _look_up_switches(graph: Graph, old: Decoder, span: str, longest: int) -> No
         if len(by_length) == 1:
             condition = emit.constant(by_length.reshape(lengths(value)))
         else:
-            length = emit.op("ReduceMax", emit.op("Add", *cached_and_new(emit, span)), keepdims=0)
+            length = emit.op("ReduceMax", column(emit, span, Column.TEXT), keepdims=0)
             index = emit.op("Min", length, emit.constant(len(by_length), INDEX))
             condition = emit.op("Gather", emit.constant(np.r_[False, by_length].reshape(-1, *lengths(value))), index)
         value.replace_all_uses_with(emit.value(condition))
@@ -105,7 +91,7 @@ def _tell_attention(graph: Graph, span: str) -> None:
             raise UnsupportedError(f"{node.origin!r} is not causal")
         if not told:
             width = emit.op("Cast", emit.scalar(node.input().dims[1]), to=INDEX)
-            totals = emit.op("Add", emit.op("Gather", span, emit.scalar(0), axis=1), width)
+            totals = emit.op("Add", emit.op("Gather", span, emit.scalar(int(Column.CACHED)), axis=1), width)
             told.extend([emit.op("Sub", totals, emit.constant(1, INDEX)), emit.op("ReduceMax", totals, keepdims=0)])
         operands = input_names(node)
         operands[LAST], operands[TOTAL] = told
@@ -114,20 +100,31 @@ def _tell_attention(graph: Graph, span: str) -> None:
     rewrite(graph, rule)
 
 
-def _compute_positions(graph: Graph, old: Decoder, span: str) -> None:
-    if (positions := graph.values.get(old.positions)) and positions.uses():
-        emit = Editor(graph)
-        emit.start(graph.nodes[0])
-        computed = positions_of(emit, span, _indices(emit, graph.values[old.tokens].dims[1]))
-        positions.replace_all_uses_with(emit.value(emit.cast(computed, INDEX, positions.dtype)))
-        infer_shapes(graph)
+def spread_biases(graph: Graph, span: str) -> None:
+    """Gives GroupQueryAttention the bias of each score, as its kernel takes it, in place of a table by distance."""
+    emit, spread = Editor(graph), dict[Value, Value]()
+    for node in graph.nodes:
+        if node.op == "GroupQueryAttention" and (table := bias_table(node)):
+            emit.start(node)
+            if table not in spread:
+                queries = emit.op("Add", column(emit, span, Column.CACHED), indices(emit, node.input().dims[1]))
+                keys = emit.op("Range", emit.constant(0, INDEX), node.input(TOTAL).name, emit.constant(1, INDEX))
+                spread[table] = emit.value(bias_at(emit, table, queries, emit.op("Unsqueeze", keys, axes=[0])))
+            node.replace_input_with(BIAS, spread[table])
+    infer_shapes(graph)
+
+
+def cache_widths(graph: Graph, decoder: Decoder) -> dict[str, int]:
+    """Returns the features of a head in each of the step's caches, which fusion may have padded."""
+    caches = DecoderInputs(graph, decoder).caches
+    return {past.name: width for past in caches if isinstance(width := past.dims[-1], int)}
 
 
 def _last_new_token(span: str, emit: Editor, x: Value) -> str:
     rows, width, features = x.dims
-    firsts = emit.op("Mul", _indices(emit, rows), emit.op("Cast", emit.scalar(width), to=INDEX))
+    firsts = emit.op("Mul", indices(emit, rows), emit.op("Cast", emit.scalar(width), to=INDEX))
     firsts = emit.op("Unsqueeze", firsts, axes=[1])
-    lasts = emit.op("Add", firsts, _last_offsets(emit, cached_and_new(emit, span)[1]))
+    lasts = emit.op("Add", firsts, last_offsets(emit, span))
     return emit.op("Gather", emit.reshape(x.name, [rows * width, features]), lasts)
 
 
@@ -136,7 +133,8 @@ def _drop_mask(graph: Graph, old: Decoder) -> None:
     remove_dead_nodes(graph)
     inputs = DecoderInputs(graph, old)
     for past, present in inputs.caches.items():
-        if present and 0 in past.dims:  # this rank has no head
+        if present and 0 in past.dims:  # this rank has no head, and its empty buffer may have another's width
+            past.sizes = (*past.dims[:-1], symbol(f"{past.name}.features"))
             graph.replace_output(present, graph.values[Editor(graph).op("Identity", past.name)])
         elif not _is_used_by_attention_alone(past, present):
             raise UnsupportedError(f'its cache "{past.name}" is not used by plain causal attention alone')

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -32,7 +32,8 @@ class PendingSample:
     """The exchange of candidates for one step, which starts at once.
 
     `pieces` has an entry for each rank of this process, which is `None` where the rank has no logits. `samplers` has
-    the rows that get a token. `flag` travels along, for the ranks to agree on something at no cost.
+    the rows that get a token, or with `None` all their logits. `flag` travels along, for the ranks to agree on
+    something at no cost.
 
     Each rank sends a table with a line for each of those rows: the best scores, their ids, the weight of all the
     rank's scores relative to its best, and the flag.
@@ -42,12 +43,12 @@ class PendingSample:
         self,
         job: Job,
         pieces: Sequence[FetchLogits | None],
-        samplers: Mapping[int, TokenSampler],
+        samplers: Mapping[int, TokenSampler | None],
         vocabulary: int,
         flag: bool,
     ) -> None:
         self._job, self._pieces, self._samplers, self._vocabulary, self._flag = job, pieces, samplers, vocabulary, flag
-        self._start(max((sampler.candidates for sampler in samplers.values()), default=1))
+        self._start(max((it.candidates if it else vocabulary for it in samplers.values()), default=1))
 
     def wait(self) -> bool:
         """Completes the exchange, and tells whether any process raised its flag."""
@@ -55,34 +56,46 @@ class PendingSample:
         self._tables = tables.reshape(-1, *tables.shape[2:]).transpose(1, 2, 0)  # [line, column, rank]
         return any(self._tables[0, -1].tolist())
 
-    def choose(self) -> dict[int, int]:
-        """Gives each sampler its token after `wait`, and returns them by row. It may exchange more candidates."""
-        chosen: dict[int, int] = {}
+    def choose(self) -> dict[int, int | Array]:
+        """Returns each row's token or logits after `wait`, and tells the samplers. It may exchange more candidates."""
+        chosen: dict[int, Any] = {}
         while True:
             for table, (row, sampler) in zip(self._tables, self._samplers.items(), strict=False):
-                if row not in chosen and (token := self._token(table, sampler)) is not None:
-                    chosen[row] = token
+                if (
+                    row not in chosen
+                    and (found := self._token(table, sampler) if sampler else self._all(table)) is not None
+                ):
+                    chosen[row] = found
             if len(chosen) == len(self._samplers):
                 break
             self._start(min(self._count * _WIDENING, self._vocabulary))
             self.wait()
         self._pieces = ()  # so that the next step can reuse the logits' buffers
         for row, sampler in self._samplers.items():
-            sampler.append(chosen[row])
+            if sampler:
+                sampler.append(chosen[row])
         return {row: chosen[row] for row in self._samplers}
 
     def _start(self, count: int) -> None:
         tables = np.full((len(self._pieces), max(len(self._samplers), 1), 2 * count + 2), -np.inf)
         tables[..., -2:] = 0, self._flag
-        adjusted = {row for row, sampler in self._samplers.items() if sampler.adjusts}
-        needs_all = adjusted or any(sampler.needs_total for sampler in self._samplers.values())
+        adjusted = {row for row, sampler in self._samplers.items() if sampler and sampler.adjusts}
+        needs_all = adjusted or any(sampler and sampler.needs_total for sampler in self._samplers.values())
         for table, fetch in zip(tables, self._pieces, strict=True):
             if fetch and (logits := fetch(self._vocabulary if needs_all else count)).scores.size:
                 lines = dict(zip(self._samplers, table, strict=False))
                 for row, ids, scores in zip(logits.rows.tolist(), logits.ids, logits.scores, strict=True):
-                    if sampler := self._samplers.get(row):
+                    if row in lines and (sampler := self._samplers[row]) is None:
+                        lines[row][ids] = scores
+                    elif row in lines and sampler:
                         _fill(lines[row], ids, sampler.adjust(ids, scores) if row in adjusted else scores, sampler)
         self._count, self._finish = count, self._job.start_gather(tables)
+
+    def _all(self, table: Array) -> Array:
+        """Returns the logits of a row for which each rank has sent all of its own, in their places."""
+        logits: Array = table[: self._vocabulary].max(1).astype(np.float32)
+        _checked(logits.max())
+        return logits
 
     def _token(self, table: Array, sampler: TokenSampler) -> int | None:
         count = self._count

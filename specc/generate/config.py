@@ -18,6 +18,8 @@ class GenerationConfig(NamedTuple):
     min_new_tokens: int | None = None
     min_length: int = 0
     eos_token_id: Sequence[int] = ()
+    decoder_start_token_id: Sequence[int] = ()
+    bos_token_id: Sequence[int] = ()
     # What changes the logits, whether or not a token is drawn.
     sequence_bias: Sequence[tuple[Sequence[int], float]] = ()
     repetition_penalty: float = 1.0
@@ -38,6 +40,10 @@ class GenerationConfig(NamedTuple):
     epsilon_cutoff: float = 0.0
     eta_cutoff: float = 0.0
     seed: int | None = None
+    # Beam search.
+    num_beams: int = 1
+    length_penalty: float = 1.0
+    early_stopping: bool | str = False
 
 
 class Stored(NamedTuple):
@@ -49,7 +55,7 @@ class Stored(NamedTuple):
 
 # Settings that would change the answer and are not carried out, each with the value that turns it off.
 _UNSUPPORTED = {
-    "num_beams": 1,
+    "num_beam_groups": 1,
     "num_return_sequences": 1,
     "penalty_alpha": 0,
     "guidance_scale": 1,
@@ -59,9 +65,12 @@ _UNSUPPORTED = {
     **dict.fromkeys(["constraints", "force_words_ids", "dola_layers", "top_h", "watermarking_config"]),
     **dict.fromkeys(["stop_strings", "max_time"]),
 }
+_MOST_BEAMS = 64
 _OF_DRAWING = ("temperature", "top_k", "top_p", "top_h", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff")
 _TOKEN_LISTS = (
     "eos_token_id",
+    "decoder_start_token_id",
+    "bos_token_id",
     "forced_bos_token_id",
     "forced_eos_token_id",
     "suppress_tokens",
@@ -93,6 +102,7 @@ def _from_genai(genai: Mapping[str, Any]) -> dict[str, Any]:
     """Translates to transformers' meanings. The builder's `max_length` only repeats the model's limit."""
     model, search = (part if isinstance(part := genai.get(key), dict) else {} for key in ("model", "search"))
     settings = search | {"eos_token_id": model.get("eos_token_id"), "seed": search.get("random_seed")}
+    settings["decoder_start_token_id"] = model.get("decoder_start_token_id")
     unset = {"max_length": (0, model.get("context_length")), "top_p": (0,), "seed": (-1,)}
     return {name: value for name, value in settings.items() if value not in unset.get(name, ())}
 
@@ -120,6 +130,9 @@ def make_config(stored: Mapping[str, Stored], given: Mapping[str, Any], vocabula
         values[name] = [int(token) for token in _listed(values[name]) if 0 <= token < vocabulary]
     if values.get("temperature") == 0 or values.get("top_k") == 1:
         values["do_sample"] = False
+    if values.get("do_sample") and values.get("num_beams", 1) > 1:
+        fix = "give --setting num_beams=1 to draw tokens, or --setting do_sample=false to search"
+        raise UsageError("specc cannot draw the tokens of a beam search", fix)
     return GenerationConfig(**{name: value for name, value in values.items() if name not in _UNSUPPORTED})
 
 
@@ -127,7 +140,7 @@ def _in_force(stored: Mapping[str, Stored], given: Mapping[str, Any]) -> dict[st
     """Returns the model's settings that the caller does not override, by name or by another way of choosing."""
     unused, is_greedy = set(given), given.get("temperature") == 0
     if is_greedy:
-        unused |= {"num_beams", "num_return_sequences", "penalty_alpha"}
+        unused |= {"num_beams", "num_beam_groups", "num_return_sequences", "penalty_alpha"}
     if is_greedy or not given.get("do_sample", "do_sample" in stored and stored["do_sample"].value):
         unused |= {*_OF_DRAWING}
     elif given.get("do_sample"):  # these values are other ways to say that the model is greedy
@@ -156,11 +169,17 @@ def _rules(vocabulary: int) -> dict[str, tuple[str, Callable[[Any], bool]]]:
             "a whole number from 0 up",
             lambda x: _is_whole(x, 0),
         ),
+        "num_beams": (f"a whole number from 1 to {_MOST_BEAMS}", lambda x: _is_whole(x, 1) and x <= _MOST_BEAMS),
+        "length_penalty": ("a number", _is_number),
+        "early_stopping": ('true, false or "never"', lambda x: isinstance(x, bool) or x == "never"),
         "do_sample": ("true or false", lambda x: isinstance(x, bool)),
         "temperature": ("0 or more", lambda x: _is_number(x, 0)),
         "repetition_penalty": ("above 0", lambda x: _is_number(x, 0) and x > 0),
         "top_p min_p typical_p epsilon_cutoff eta_cutoff": ("from 0 to 1", lambda x: _is_number(x, 0, 1)),
-        "eos_token_id suppress_tokens begin_suppress_tokens": ("ids", lambda x: _is_list(_listed(x), _is_whole)),
+        "eos_token_id bos_token_id decoder_start_token_id suppress_tokens begin_suppress_tokens": (
+            "ids",
+            lambda x: _is_list(_listed(x), _is_whole),
+        ),
         "forced_bos_token_id forced_eos_token_id": (ids, lambda x: is_sequence(_listed(x))),
         "bad_words_ids": (f"lists of {ids}", lambda x: _is_list(x, is_sequence)),
         "sequence_bias": (

@@ -2,12 +2,16 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from itertools import chain
 from typing import NamedTuple
 
+from specc.bundle.encoder import encoder_manifest
 from specc.bundle.ports import part_of, tensor_named, unit_of
+from specc.bundle.step import read_encoder
 from specc.errors import SpeccError, flag_text
 from specc.runtime.schedule import Program
+from specc.runtime.segments import program_of
 from specc.schemas.bundle_pb2 import Bundle, Requirement, Tensor
 
 
@@ -25,11 +29,13 @@ class Interface:
     """A decoder's programs and their lengths. It raises unless they can take one token at a time."""
 
     def __init__(self, programs: Sequence[Program]) -> None:
-        self.programs, self.manifest, self.place = programs, programs[0].manifest, str(programs[0].folder)
+        self.manifest, self.place = programs[0].manifest, str(programs[0].folder)
         self.decoder = self.manifest.decoder
         self._refuse_others()
+        self.programs = [program for program in programs if program.manifest.decoder.caches]
+        self.encoder = self._encoder(programs) if self.decoder.encoder.inputs else None
         self.vocabulary = tensor_named(self.manifest.outputs, self.decoder.logits).shape[-1].size
-        variants = [self._variant(number, program.manifest) for number, program in enumerate(programs)]
+        variants = [self._variant(number, program.manifest) for number, program in enumerate(self.programs)]
         steps = [variant for variant in variants if variant.new in (None, 1) and self._can_continue(variant)]
         if not steps:
             fix = "give `export` --max-length, or compile with its lengths left symbolic"
@@ -91,9 +97,21 @@ class Interface:
         has_both = bool(decoder.mask and decoder.positions) and not decoder.counts_tokens
         return has_both and len(tensor_named(self.manifest.inputs, decoder.positions).shape) == 2
 
+    def _encoder(self, programs: Sequence[Program]) -> Program:
+        """A package has the encoder as a variant. A bundle's is a part of its ranks' graphs."""
+        if not self.is_package:
+            folder = programs[0].folder
+            return program_of(folder, encoder_manifest(self.manifest), partial(read_encoder, folder, self.manifest))
+        if encoder := next((program for program in programs if not program.manifest.decoder.caches), None):
+            return encoder
+        fix = "export it again with --max-length"
+        raise SpeccError("this package would run its encoder again for every token", fix, place=self.place)
+
     def _refuse_others(self) -> None:
         switches = [flag_text("--fix", f"{it.name}=true") for it in self.manifest.inputs if _is_switch(it)]
-        fixes = [f"if a switch turns its cache on, compile it with {' '.join(switches)}"] if switches else []
+        fixes = (
+            [f"if a switch turns its cache on, compile its folder, or give {' '.join(switches)}"] if switches else []
+        )
         if self.decoder.obstacle:
             raise SpeccError(f"cannot generate from this decoder: {self.decoder.obstacle}", *fixes, place=self.place)
         if not self.decoder.caches:
@@ -118,7 +136,8 @@ class Interface:
             return length.size if length.HasField("size") else None
 
         # Beside the keys and values there may be state of a fixed size, such as a window's or a convolution's.
-        tokens, slots = self.decoder.tokens, [size(it.past, it.axis) for it in self.decoder.caches if not it.window]
+        tokens, appended = self.decoder.tokens, (it for it in self.decoder.caches if not it.is_replaced)
+        slots = [size(it.past, it.axis) for it in appended if not it.window]
         past = None if None in slots else max(filter(None, slots), default=None)
         return Variant(number, size(tokens, 0), size(tokens, 1), past, size(self.decoder.mask, 1))
 
@@ -126,7 +145,7 @@ class Interface:
         """A cache of fixed length must have room for the mask, or else be a window that padding fills."""
         if self.decoder.span:
             return True
-        is_shared = all(cache.is_shared for cache in self.decoder.caches)
+        is_shared = all(cache.is_shared or cache.is_replaced for cache in self.decoder.caches)
         if variant.past is None:
             return variant.total is None or is_shared
         if is_shared:

@@ -5,10 +5,11 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from specc.bundle.step import read_decoder, step_manifest
+from specc.bundle.encoder import decoder_manifest
+from specc.bundle.step import read_decoder, step_manifest, widen_caches
 from specc.decoder.head import keep_last_position
 from specc.decoder.inputs import DecoderInputs
-from specc.decoder.step import make_step
+from specc.decoder.step import cache_widths, make_step, spread_biases
 from specc.decoder.switches import Switches, SwitchFinder, merge_switches
 from specc.errors import UnsupportedError
 from specc.gc_pause import gc_paused
@@ -39,11 +40,16 @@ class LoadedDecoder:
         edit: Callable[[Program], Program] = lambda program: program,
     ) -> None:
         self.interface, self.backend, self.longest = interface, backend, longest
-        self.switches, self.pools_tokens, programs = Switches(), False, interface.programs
+        self.switches, self.pools_tokens, programs = (
+            Switches(list(interface.decoder.switches)),
+            False,
+            interface.programs,
+        )
         if not interface.is_package:
             with gc_paused():
                 programs = [self._rewritten(fuses and backend.runner.bind is not None)]
         self.programs = [load_intact(edit(program), backend) for program in programs]
+        self.encoder = load_intact(edit(interface.encoder), backend) if interface.encoder else None
 
     def _rewritten(self, fuses: bool) -> Program:
         """Every rank must be called in the same way, so either all become the step or none does."""
@@ -54,13 +60,15 @@ class LoadedDecoder:
             with job.raise_on_all():
                 step = _as_step(graphs, program.manifest, self.longest, fuses)
             if all(job.gather(step is not None)) and step:
+                for widths in job.gather([cache_widths(graph, step.decoder) for graph in graphs.values()]):
+                    widen_caches(step, widths)
                 return program_of(program.folder, step, graphs.__getitem__)
             graphs = self._read()
         with job.raise_on_all():
             for rank, graph in graphs.items():
                 with dump_scope(f"rank{rank}"):
                     run_passes(graph, [*(FUSING if fuses else ()), partial(keep_last_position, logits=decoder.logits)])
-        return program_of(program.folder, program.manifest, graphs.__getitem__)
+        return program_of(program.folder, decoder_manifest(program.manifest), graphs.__getitem__)
 
     def _read(self) -> dict[int, Graph]:
         job, (program,) = self.backend.job, self.interface.programs
@@ -85,6 +93,7 @@ def _as_step(graphs: Mapping[int, Graph], manifest: Bundle, longest: int, fuses:
         for rank, graph in graphs.items():
             with dump_scope(f"rank{rank}"):
                 make_step(graph, manifest.decoder, step, fuses)
+                run_passes(graph, [partial(spread_biases, span=step.decoder.span)])
     except UnsupportedError:
         return None
     return step

@@ -6,12 +6,13 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from specc.generate.answers import Answer
 from specc.generate.candidates import PendingSample
 from specc.generate.load import LoadedDecoder
 from specc.generate.request import Request
-from specc.generate.runner import runner_for
-from specc.generate.sampler import TokenSampler
+from specc.generate.runners import runner_for
 from specc.generate.scheduler import Scheduler, Step, TokenSequence
+from specc.source.constant import Array
 
 
 class Choice(NamedTuple):
@@ -22,14 +23,8 @@ class Choice(NamedTuple):
     is_last: bool
 
 
-class _Answer(NamedTuple):
-    number: int
-    request: Request
-    sampler: TokenSampler
-
-
 class DecodeLoop:
-    """Answers up to `slots` requests at once, which may join and leave between steps.
+    """Answers requests, which may join and leave between steps. Up to `slots` texts run at once, and each beam is one.
 
     All processes of a job make the same calls, and so all know every token.
     """
@@ -39,7 +34,7 @@ class DecodeLoop:
         self._runner = runner_for(decoder, slots)
         self._scheduler = Scheduler(self._runner.limits, self._runner.slots)
         self._seed = self._job.broadcast(secrets.randbits(63), 0)  # for requests that have none
-        self._answers: dict[TokenSequence, _Answer] = {}
+        self._answers: dict[TokenSequence, tuple[int, Answer]] = {}  # each with the number of its request
         self._pending: deque[tuple[Step, PendingSample]] = deque()
         self.is_stopped = False
 
@@ -48,14 +43,13 @@ class DecodeLoop:
         return bool(self._answers)
 
     def add(self, number: int, request: Request) -> None:
-        sequence = TokenSequence(list(request.prompt), len(request.prompt) + request.new_tokens)
-        sampler = TokenSampler(request.config, request.prompt, self._vocabulary, self._seed, number)
-        self._answers[sequence] = _Answer(number, request, sampler)
-        self._scheduler.add(sequence)
+        answer = Answer(request, self._vocabulary, self._runner.slots, self._seed, number)
+        for sequence in answer.sequences:
+            self._answers[sequence] = number, answer
+            self._scheduler.add(sequence)
 
     def cancel(self, number: int) -> None:
-        for sequence in [sequence for sequence, answer in self._answers.items() if answer.number == number]:
-            self._remove(sequence)
+        self._remove([sequence for sequence, (own, _) in self._answers.items() if own == number])
 
     def advance(self, wants_stop: bool = False) -> list[Choice]:
         """Starts a step in each bank that is free, and returns the tokens of the earliest step that has any.
@@ -71,8 +65,8 @@ class DecodeLoop:
                 return []
             step, sample = self._pending.popleft()
             self.is_stopped |= sample.wait()
-        chosen = ((step.due[row], token) for row, token in sample.choose().items())
-        return [self._append(sequence, token) for sequence, token in chosen if sequence in self._answers]
+        chosen = ((step.due[row], result) for row, result in sample.choose().items())
+        return [it for sequence, result in chosen if sequence in self._answers for it in self._accept(sequence, result)]
 
     def settle(self) -> None:
         """Completes the exchanges under way, so that the job can go on to something else."""
@@ -81,27 +75,28 @@ class DecodeLoop:
 
     def _start(self, step: Step, wants_stop: bool) -> None:
         logits = self._runner.run(step)
-        if samplers := {row: self._answers[sequence].sampler for row, sequence in step.due.items()}:
+        if samplers := {row: self._answers[sequence][1].sampler for row, sequence in step.due.items()}:
             self._pending.append((step, PendingSample(self._job, logits, samplers, self._vocabulary, wants_stop)))
 
-    def _append(self, sequence: TokenSequence, token: int) -> Choice:
-        number, request, _ = self._answers[sequence]
-        sequence.tokens.append(token)
-        if is_last := token in request.end_tokens or len(sequence.tokens) == sequence.longest:
-            self._remove(sequence)
-        return Choice(number, token, is_last)
+    def _accept(self, sequence: TokenSequence, result: int | Array) -> list[Choice]:
+        number, answer = self._answers[sequence]
+        tokens = answer.accept(sequence, result)
+        if answer.is_done:
+            self._remove(answer.sequences)
+        return [Choice(number, token, answer.is_done and index == len(tokens)) for index, token in enumerate(tokens, 1)]
 
-    def _remove(self, sequence: TokenSequence) -> None:
-        self._scheduler.remove(sequence)
-        del self._answers[sequence]
+    def _remove(self, sequences: Sequence[TokenSequence]) -> None:
+        for sequence in sequences:
+            self._scheduler.remove(sequence)
+            del self._answers[sequence]
 
 
 def generate(
     decoder: LoadedDecoder, requests: Sequence[Request], is_stopped: Callable[[], bool] = bool
 ) -> Iterator[Choice]:
     """Answers requests that are all known at the start. If `is_stopped` holds in any process, it ends in all."""
-    decoder.backend.job.agree("their prompts or options", repr(requests))
-    loop = DecodeLoop(decoder, len(requests))
+    decoder.backend.job.agree("their prompts or options", [request.outline for request in requests])
+    loop = DecodeLoop(decoder, sum(request.config.num_beams for request in requests))
     for number, request in enumerate(requests):
         loop.add(number, request)
     try:

@@ -1,24 +1,31 @@
 """Turning a caller's prompts and options into requests, which are checked before any rank starts."""
 
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from numbers import Integral
 from typing import Any, NamedTuple, TypedDict, Unpack
 
 import numpy as np
 
-from specc.errors import SpeccError, UsageError, nearest
+from specc.errors import SpeccError, UsageError, flag_text, nearest
 from specc.files import PathLike
+from specc.generate.audio import Audio
 from specc.generate.chat import Messages
 from specc.generate.config import GenerationConfig, make_config
 from specc.generate.interface import Interface
+from specc.generate.rows import given_rows, text_inputs
+from specc.generate.scheduler import TextInputs
+from specc.generate.speech import Speech, speech_of
 from specc.generate.text import Text
+from specc.runtime.inputs import Inputs
 from specc.runtime.schedule import Program
+from specc.source.constant import Array
 from specc.source.limits import LONGEST_TEXT
 from specc.source.text_files import files_in, with_tokenizer
 
 Prompt = str | Sequence[int] | Messages | Mapping[str, Any]
 
 _NEW_TOKENS = 256
+_EMBEDDED = -1  # the token whose embedding the caller gives
 
 
 class GenerateOptions(TypedDict, total=False):
@@ -34,6 +41,10 @@ class GenerateOptions(TypedDict, total=False):
     settings: Mapping[str, Any] | None
     chat: bool | None
     system: str | None
+    audio: "Audio | list[Audio] | None"
+    language: str | None
+    task: str | None
+    inputs: Inputs | None
 
 
 class Request(NamedTuple):
@@ -44,32 +55,88 @@ class Request(NamedTuple):
     config: GenerationConfig
     new_tokens: int
     end_tokens: Sequence[int]
+    inputs: TextInputs = {}  # noqa: RUF012 - nothing changes it
+    speech: Speech | None = None
+    rules: Callable[[Array, Sequence[int]], Array] | None = None  # changes all logits, given the answer so far
+
+    @property
+    def given_tokens(self) -> list[int]:
+        """The prompt without the tokens that stand for embeddings."""
+        return [token for token in self.prompt if token != _EMBEDDED]
+
+    @property
+    def outline(self) -> list[Any]:
+        """What all processes of a job must agree on."""
+        speech = self.speech and self.speech.whisper.prompt(self.speech.has_timestamps)
+        return [repr([self.prompt, self.config, self.new_tokens, self.end_tokens, speech]), dict(self.inputs)]
 
 
 def longest_of(interface: Interface, text: Text) -> int:
     return min(filter(None, (interface.longest(), text.longest, LONGEST_TEXT)))
 
 
+class _Start(NamedTuple):
+    """What the decoder starts from for one request."""
+
+    tokens: list[int]
+    is_chat: bool = False
+    inputs: TextInputs = {}  # noqa: RUF012 - nothing changes it
+    speech: Speech | None = None
+
+
 def make_requests(
-    interface: Interface, text: Text, prompts: Prompt | Sequence[Prompt], **options: Unpack[GenerateOptions]
+    interface: Interface, text: Text, prompts: Prompt | Sequence[Prompt] | None, **options: Unpack[GenerateOptions]
 ) -> list[Request]:
-    """Returns a request for each prompt of a batch."""
+    """Returns a request for each prompt, recording or row of the inputs."""
     given = _given_settings(options)
-    config, batch = make_config(text.settings, given, interface.vocabulary), _as_batch(prompts)
-    names = [f"prompt {index + 1}" if len(batch) > 1 else "the prompt" for index in range(len(batch))]
-    batch = [_with_chat(name, prompt, text, options) for name, prompt in zip(names, batch, strict=True)]
-    tokens = [_tokens(name, prompt, text, interface.vocabulary) for name, prompt in zip(names, batch, strict=True)]
-    room = _room(interface, text, tokens, given.get("max_new_tokens") or 1)
+    config = make_config(text.settings, given, interface.vocabulary)
+    starts = _starts(interface, text, config, prompts, options)
+    room = _room(interface, text, [start.tokens for start in starts], given.get("max_new_tokens") or 1)
     requests = []
-    for prompt, ids in zip(batch, tokens, strict=True):
-        ends, is_chat = list(config.eos_token_id), isinstance(prompt[0], Mapping)
+    for ids, is_chat, inputs, speech in starts:
+        ends = list(config.eos_token_id)
         # A chat model often ends its turn with the tokenizer's end token, though its settings name only its base's.
         if "eos_token_id" not in given and (is_chat or not ends):
             ends += [token for token in text.end_tokens if token < interface.vocabulary and token not in ends]
         count = min(_new_tokens(config, given, len(ids)), room)
         own = config._replace(max_new_tokens=count, eos_token_id=ends)
-        requests.append(Request(ids, is_chat, own, count, [] if options.get("ignore_eos") else ends))
+        requests.append(Request(ids, is_chat, own, count, [] if options.get("ignore_eos") else ends, inputs, speech))
     return requests
+
+
+def _starts(
+    interface: Interface, text: Text, config: GenerationConfig, prompts: Any, options: GenerateOptions
+) -> list[_Start]:
+    audio, inputs, decoder = options.get("audio"), options.get("inputs"), interface.decoder
+    if sum(each is not None for each in (prompts, audio, inputs)) != 1:
+        raise UsageError("give one of --prompt or --token-ids, --audio, and --inputs")
+    if prompts is None and (options.get("chat") or options.get("system") is not None):
+        raise UsageError("a chat and its system message go with a prompt")
+    if (speech := speech_of(interface, text, options.get("language"), options.get("task"), audio, inputs)) is not None:
+        return [_Start(each.prompt, inputs=features, speech=each) for features, each in speech]
+    if inputs is not None:
+        texts = [_Start([], inputs=row) for row in given_rows(interface, text, inputs)]
+    else:
+        texts = _prompt_starts(interface, text, _as_batch(prompts), options)
+    if interface.encoder is None:
+        return [
+            it._replace(tokens=[_EMBEDDED] * len(it.inputs[decoder.embeddings])) if it.inputs else it for it in texts
+        ]
+    if not (first := list(config.decoder_start_token_id or config.bos_token_id)):
+        fix = f"give {flag_text('--setting', 'decoder_start_token_id=ID')}, or keep the model's settings beside it"
+        raise SpeccError("the model's settings do not say which token its decoder starts with", fix)
+    return [_Start(first, it.is_chat, it.inputs or text_inputs(interface, text, it.tokens)) for it in texts]
+
+
+def _prompt_starts(interface: Interface, text: Text, batch: Sequence[Any], options: GenerateOptions) -> list[_Start]:
+    if interface.encoder and not interface.decoder.encoder.tokens:
+        raise UsageError("this model's encoder takes no text", "give it --audio, or its features with --inputs")
+    vocabulary, starts = interface.decoder.encoder.vocabulary or interface.vocabulary, []
+    for index, given in enumerate(batch):
+        name = f"prompt {index + 1}" if len(batch) > 1 else "the prompt"
+        prompt = _with_chat(name, given, text, options)
+        starts.append(_Start(_tokens(name, prompt, text, vocabulary), isinstance(prompt[0], Mapping)))
+    return starts
 
 
 def _given_settings(options: GenerateOptions) -> dict[str, Any]:

@@ -76,6 +76,18 @@ class TokenSampler:
         logits[self._suppressed()] = -np.inf
         return logits[ids]
 
+    def adjust_after(self, text: Sequence[int], logits: Array) -> Array:
+        """Adjusts the whole vocabulary's logits for another answer to the same prompt, as a beam is."""
+        self._tokens = list(text)
+        return self.adjust(np.arange(self._vocabulary), logits)
+
+    def pick(self, logits: Array) -> int:
+        """Returns the next token, given the whole vocabulary's adjusted logits."""
+        if not self._config.do_sample:
+            return int(logits.argmax())
+        order = np.argsort(-logits, kind="stable")[: np.isfinite(logits).sum()]
+        return int(order[self.choose(logits[order], True, math.nan) or 0])
+
     def weights(self, scores: Array, top: float) -> Array:
         """Returns the probabilities at this temperature, as multiples of that of the logit `top`."""
         with np.errstate(over="ignore"):

@@ -13,7 +13,7 @@ from specc.generate.marian import DEFAULT_TOKENS, MarianTokenizer
 from specc.generate.tokenizer import Tokenizer, named_tokens, tokenizer_config
 from specc.source.text_files import SOURCE_PIECES, TOKENIZER, TextFiles, has_tokenizer, read_json, read_text
 
-_LENGTHS = ("context_length", "max_position_embeddings", "n_positions")
+_LENGTHS = ("context_length", "max_position_embeddings", "n_positions", "max_target_positions")
 
 
 class Text:
@@ -44,6 +44,12 @@ class Text:
         sections = read_json(self._files, "genai_config.json").get("model"), config, config.get("text_config")
         found = (section.get(key) for section in sections if isinstance(section, dict) for key in _LENGTHS)
         return next((number for number in found if isinstance(number, int) and number > 0), None)
+
+    @cached_property
+    def positions(self) -> int | None:
+        """The rows of an encoder's table of positions, if it has one."""
+        number = self.fields("config.json").get("max_position_embeddings")
+        return number if isinstance(number, int) and number > 0 else None
 
     @cached_property
     def end_tokens(self) -> list[int]:

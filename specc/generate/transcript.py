@@ -73,4 +73,4 @@ class Transcript:
 
     def _detokenizer(self, request: Request) -> Detokenizer:
         """A chat's answer is a text of its own, and any other continues its prompt."""
-        return Detokenizer(self._text.tokenizer, [] if request.is_chat else request.prompt)
+        return Detokenizer(self._text.tokenizer, [] if request.is_chat else request.given_tokens)

@@ -1,7 +1,7 @@
 """Verifying a decoder as `generate` runs it: through the scheduler and the runner, with the tokens given."""
 
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -9,31 +9,44 @@ from specc.errors import SpeccError
 from specc.generate.candidates import FetchLogits
 from specc.generate.interface import Interface
 from specc.generate.load import LoadedDecoder
-from specc.generate.runner import runner_for
-from specc.generate.scheduler import Scheduler, TokenSequence
+from specc.generate.rows import given_rows
+from specc.generate.runners import runner_for
+from specc.generate.scheduler import Scheduler, TextInputs, TokenSequence
+from specc.generate.text import Text
 from specc.runtime.inputs import Inputs, read_inputs
 from specc.source.constant import Array
 from specc.verification.equal import Gap, gap, scale_of
+from specc.verification.steps import Texts
 
 
-def given_tokens(interface: Interface, inputs: Inputs, batch: int) -> Array:
-    """Returns the user's rows of tokens, repeated to fill the batch."""
-    name, longest = interface.decoder.tokens, interface.decoder.longest
-    tokens = np.asarray(read_inputs(interface.manifest, inputs).get(name, ()))
+def is_for_encoder(interface: Interface, inputs: Inputs) -> bool:
+    """Tells whether the user's inputs are an encoder's alone, with no tokens for the decoder."""
+    return bool(interface.encoder) and interface.decoder.tokens not in read_inputs(interface.manifest, inputs)
+
+
+def given_texts(interface: Interface, text: Text, inputs: Inputs, batch: int) -> tuple[Array | None, list[TextInputs]]:
+    """Returns the user's rows of tokens, if there are any, and of the encoder's inputs, repeated to fill the batch."""
+    name, longest, given = interface.decoder.tokens, interface.decoder.longest, read_inputs(interface.manifest, inputs)
+    rows: Sequence[TextInputs] = [{}]
+    if interface.encoder:
+        rows = given_rows(interface, text, {key: it for key, it in given.items() if key != name})
+        if name not in given:
+            return None, [rows[row % len(rows)] for row in range(batch)]
+    tokens = np.asarray(given.get(name, ()))
     if tokens.ndim != 2 or tokens.dtype.kind not in "iu" or not tokens.size or tokens.shape[1] > longest:
         raise SpeccError(f'the inputs must have "{name}", as whole numbers of [rows, 1 to {longest} tokens]')
     if not 0 <= tokens.min() <= tokens.max() < interface.vocabulary:
         raise SpeccError(f'"{name}" has a token beyond the {interface.vocabulary} of the model')
-    return tokens[np.arange(batch) % len(tokens)]
+    return tokens[np.arange(batch) % len(tokens)], [rows[row % len(rows)] for row in range(batch)]
 
 
 def step_gaps(
-    decoder: LoadedDecoder, text: Array, wanted: Mapping[int, Array], tolerance: float
+    decoder: LoadedDecoder, texts: Texts, wanted: Mapping[int, Array], tolerance: float
 ) -> dict[int, tuple[Gap, int]]:
-    """Reads the rows of `text` up to each length in `wanted`. Returns the gap of each length's worst rank."""
-    job, runner = decoder.backend.job, runner_for(decoder, len(text))
+    """Reads the texts up to each length in `wanted`. Returns the gap of each length's worst rank."""
+    job, text, runner = decoder.backend.job, texts.tokens, runner_for(decoder, len(texts.tokens))
     scheduler, gaps = Scheduler(runner.limits, runner.slots), dict[int, tuple[Gap, int]]()
-    rows = [TokenSequence([], text.shape[1]) for _ in text[: runner.slots]]
+    rows = [TokenSequence([], text.shape[1], inputs=inputs) for inputs in texts.inputs[: runner.slots]]
     for row in rows:
         scheduler.add(row)
     for end, logits in wanted.items():

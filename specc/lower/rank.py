@@ -1,7 +1,7 @@
 """Writing the graph of each rank, which has the plan's actions for its stage in their order."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from typing import NamedTuple
 
 import onnx
@@ -32,6 +32,8 @@ class RankModel(NamedTuple):
     inputs: list[Value]
     outputs: list[ShardedValue]
     defaults: list[ShardedValue]  # the parts of inputs' stored values that it holds
+    held: Set[ShardedValue]  # the values of which its piece is not empty
+    transfers: list[list[Value]]  # for each of its `ai.specc` nodes, the values that this serves
 
 
 def rank_models(plan: Plan, names: LocalNames, weight_groups: WeightGroups) -> Iterator[RankModel]:
@@ -44,7 +46,9 @@ def rank_models(plan: Plan, names: LocalNames, weight_groups: WeightGroups) -> I
             kind = _Kind(plan, names, reserved, weight_groups, rank)
             kinds = [*(other for other in kinds if not other.emit.is_for_one_rank), kind]
         kind.emit.stamp(rank)
-        yield RankModel(kind.model.SerializeToString(), kind.inputs, kind.outputs, kind.defaults)
+        yield RankModel(
+            kind.model.SerializeToString(), kind.inputs, kind.outputs, kind.defaults, kind.held, kind.transfers
+        )
 
 
 class _Kind:
@@ -65,6 +69,7 @@ class _Kind:
         self.locations: dict[WeightGroup, list[onnx.StringStringEntryProto]] = {}
         self.taken_inputs: set[Value] = set()
         self.stored: list[ShardedValue] = []
+        self.transfers: list[list[Value]] = []
         self.phase, self.sums = Phase.FORWARD, dict[ShardedValue, str]()
 
         used = (
@@ -75,6 +80,7 @@ class _Kind:
                 self.take_input(value)
         for action, joining in with_joiners(plan.actions):
             self.reach(action.phase)
+            before = self.emit.collectives
             if isinstance(action, Compute):
                 self.compute(action)
             elif isinstance(action, Reshard) and joining:
@@ -83,6 +89,14 @@ class _Kind:
                 self.reshard(action)
             else:
                 self.send_to_stage(action)
+            if count := self.emit.collectives - before:
+                served = (
+                    action.node.results
+                    if isinstance(action, Compute)
+                    else [it.source.value for it in (action, *joining)]
+                )
+                self.transfers += [served] * count
+        self.held = {held for held, at in self.made.items() if at is not None}
         self.outputs = [held for held in plan.outputs if held.stage == self.stage]
         for held in self.outputs:
             self.give_output(held)

@@ -23,9 +23,9 @@ from specc.runtime.engine import Engine
 from specc.runtime.feeds import lengths_of, named_lengths
 from specc.runtime.inputs import Inputs, check_input_choice, given_inputs
 from specc.runtime.schedule import Program
-from specc.source.model import ModelLike, open_model
+from specc.source.model import ModelLike
 from specc.verification.evidence import compiled_graph, first_run
-from specc.verification.reference import Reference, check_fingerprint
+from specc.verification.reference import Reference, open_source
 from specc.verification.samples import Feeds, Sampler
 from specc.verification.sizes import sizes_to_try
 
@@ -152,8 +152,7 @@ def _prepare(programs: Sequence[Program], work: Workload) -> tuple[int, Feeds, R
         index, dim = next(sizes, None) or refuse_lengths(programs, dim)
     folder, manifest = programs[index].folder, programs[index].signature
     if work.model is not None:
-        source = open_model(work.model)
-        check_fingerprint(source, manifest)
+        source = open_source(work.model, manifest)
         settings = Settings(len(usable_cores()), provider=provider_named(work.provider))
         reference = Reference(source, manifest, settings)
         if feeds is None:

@@ -15,10 +15,12 @@ from specc.passes.canonicalise.loops import unroll_short_loops
 from specc.passes.canonicalise.masks import look_up_masks_by_row
 from specc.passes.canonicalise.packed_qkv import split_packed_qkv
 from specc.passes.canonicalise.sequences import resolve_sequences
+from specc.passes.canonicalise.slices import simplify_slices
 from specc.passes.fold import fold_constants, infer_shapes, remove_dead_nodes
 from specc.passes.inline import inline_branches, inline_functions
 from specc.passes.pipeline import Pass, dump, run_passes
-from specc.source.model import ModelLike, Source, open_model
+from specc.source.folder import DECODER
+from specc.source.model import ModelLike, Source, open_graphs
 
 LOADING: Sequence[Pass] = (
     inline_functions,
@@ -28,6 +30,7 @@ LOADING: Sequence[Pass] = (
     resolve_sequences,
     inline_branches,
     forget_branch_shapes,
+    simplify_slices,
     spell_out_lengths,
     look_up_masks_by_row,
     fold_constants,
@@ -49,7 +52,7 @@ def load_graph(
     passes: Sequence[Pass] = LOADING,
 ) -> Graph:
     """Reads a model. See `read_model` for `dims`, `fix` and `variables`."""
-    source = open_model(model)
+    source = open_graphs(model)[DECODER]
     try:
         graph = read_model(source, dims or {}, fix or {}, variables)
         dump("read_model", graph_text, graph)

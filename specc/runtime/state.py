@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterable, Mapping
-from typing import Any, Generic, NamedTuple
+from typing import Any, Generic, NamedTuple, cast
 
 import numpy as np
 
@@ -31,9 +31,16 @@ class ShardedState(Generic[Value]):
         self.tensors: dict[str, ShardedTensor] = {}
 
     def put(self, name: str, whole: Array, holders: Holders, ranks: Iterable[int]) -> None:
-        """Gives each of these ranks its own copy of its part of a tensor, which goes to the device in the next call."""
+        """Gives each of these ranks its own copy of its part of a tensor, which goes to the device when first used."""
         parts = {rank: np.array(take(name, whole, holders[rank]), order="C") for rank in ranks if rank in holders}
         self.tensors[name] = ShardedTensor(holders, parts)
+
+    def piece(self, name: str, rank: int) -> Value:
+        """Returns a rank's part of a tensor, which from then on is on the device."""
+        pieces = self.tensors[name].pieces
+        if isinstance(pieces[rank], np.ndarray):
+            pieces[rank] = self._backend.runner.to_device(pieces[rank])
+        return cast(Value, pieces[rank])
 
     def fetch(self, name: str) -> HostValue:
         """Returns a copy of the whole tensor, in every process."""
@@ -52,9 +59,7 @@ class ShardedState(Generic[Value]):
         values, runner = loaded.scatter({**feeds, **moved}), self._backend.runner
         for name in held.keys() - moved.keys():
             for rank in values.keys() & loaded.consumers.get(name, {}).keys():
-                if isinstance(piece := held[name].pieces[rank], np.ndarray):
-                    piece = held[name].pieces[rank] = runner.to_device(piece)
-                values[rank][name] = piece
+                values[rank][name] = self.piece(name, rank)
         replay.run(values)
         if self.carry:
             runner.wait()  # which raises if the call has failed

@@ -40,11 +40,13 @@ def _digest(chunks: _Chunks) -> str:
 
 
 def _model(source: Source) -> _Chunks:
-    yield _text(sorted((opset.domain, opset.version) for opset in source.proto.opset_import))
-    yield from _graph(source.proto.graph, source.folder)
-    for function in source.proto.functions:
-        for node in function.node:
-            yield from _node(node, source.folder)
+    """A joined model is its parts, however a version of specc joins them."""
+    for part in source.parts or [source]:
+        yield _text(sorted((opset.domain, opset.version) for opset in part.proto.opset_import))
+        yield from _graph(part.proto.graph, part.folder)
+        for function in part.proto.functions:
+            for node in function.node:
+                yield from _node(node, part.folder)
 
 
 def _text(facts: object) -> bytes:

@@ -1,27 +1,106 @@
-"""Finding the model among the files of a folder or a repository."""
+"""Finding a model's graphs among the files of a folder or a repository."""
 
+import posixpath
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
-from specc.errors import SpeccError
+from specc.errors import SpeccError, UsageError, flag_text, nearest
 
+# What transformers.js calls each type, and how the names of its files end.
+PLAIN = "fp32"
+DTYPE_SUFFIXES = {PLAIN: "", "q8": "_quantized"} | {
+    name: f"_{name}" for name in ("fp16", "int8", "uint8", "q4", "q4f16", "bnb4", "q2", "q2f16", "q1", "q1f16")
+}
+
+ENCODER, EMBEDDING, DECODER = "encoder", "embedding", "decoder"
+FIRST_DECODER = "first decoder"  # the decoder for a text's first call, which takes no cache
+
+# For each role, the names that Optimum, transformers.js, onnxruntime-genai and mobius give its file, best first.
+_STEMS = {
+    ENCODER: ("encoder_model", "encoder"),
+    EMBEDDING: ("embed_tokens", "embedding"),
+    DECODER: ("model", "decoder_model_merged", "decoder_with_past_model", "decoder_model", "decoder"),
+}
 _MOST_LISTED = 8
 
+ReadSettings = Callable[[str], Mapping[str, Any]]  # gives the fields of a JSON file in the folder, if it is there
+GraphFiles = dict[str, str]  # the file of each role. A model of one graph has only `DECODER`, whatever it does.
 
-def only_model(files: Sequence[str], place: str, origin: str) -> str:
-    """`origin` is what an exporter would call the place."""
+
+def choose_graphs(
+    files: Sequence[str], dtype: str | None, settings: ReadSettings, place: str, origin: str
+) -> GraphFiles:
+    """Returns the files of the one model of that type, or without a type of the plain one.
+
+    `origin` is what an exporter would call the place.
+    """
+    if dtype is not None and dtype not in DTYPE_SUFFIXES:
+        raise UsageError(f'there is no dtype "{dtype}"', nearest(dtype, DTYPE_SUFFIXES))
     visible = sorted(file for file in files if not any(part.startswith(".") for part in file.split("/")))
-    models = [file for file in visible if file.endswith(".onnx")]
-    if len(models) == 1:
-        return models[0]
-    if models:
-        more = [f"and {len(models) - _MOST_LISTED} more"] * (len(models) > _MOST_LISTED)
-        names = [shlex.quote(f"{place.rstrip('/')}/{file}") for file in models[:_MOST_LISTED]]
-        raise SpeccError(f"this holds {len(models)} ONNX models; name one", *names, *more, place=place)
-    if not any(file.endswith(".safetensors") for file in visible):
-        raise SpeccError("this holds no .onnx file", place=place)
+    if not (models := [file for file in visible if file.endswith(".onnx")]):
+        raise _no_model(visible, place, origin)
+    if dtype is None and len(models) == 1:
+        return {DECODER: models[0]}
+    if dtype is None and DECODER in (named := _named_graphs(settings)) and all(it in models for it in named.values()):
+        return named
+    offered = {name: found for name in DTYPE_SUFFIXES if (found := _models_of_type(models, name))}
+    if len(found := offered.get(dtype or PLAIN, [])) == 1:
+        return found[0]
+    if offered and not found:
+        flags = ", ".join(flag_text("--dtype", name) for name in offered)
+        raise SpeccError(f"this holds no whole model in {dtype or 'plain files'}", f"it has {flags}", place=place)
+    more = [f"and {len(models) - _MOST_LISTED} more"] * (len(models) > _MOST_LISTED)
+    names = [shlex.quote(f"{place.rstrip('/')}/{file}") for file in models[:_MOST_LISTED]]
+    raise SpeccError(f"this holds {len(models)} ONNX models; name one", *names, *more, place=place)
+
+
+def _named_graphs(settings: ReadSettings) -> GraphFiles:
+    """Returns the files that onnxruntime-genai's settings name."""
+    model = settings("genai_config.json").get("model")
+    parts = {role: model.get(role) for role in _STEMS} if isinstance(model, dict) else {}
+    return {role: part["filename"] for role, part in parts.items() if isinstance(part, dict) and "filename" in part}
+
+
+def _models_of_type(models: Sequence[str], dtype: str) -> list[GraphFiles]:
+    """Returns a model for each folder that holds one in this type."""
+    folders: dict[str, dict[str, str]] = {}
+    for file in models:
+        path = file.removesuffix(".onnx")
+        own = next((name for name, suffix in DTYPE_SUFFIXES.items() if suffix and path.endswith(suffix)), PLAIN)
+        folder, stem = posixpath.split(path.removesuffix(DTYPE_SUFFIXES[own]))
+        if stem == "model" and posixpath.basename(folder) in _STEMS:  # each graph has a folder of its own
+            folder, stem = posixpath.split(folder)
+        folders.setdefault(folder, {}).setdefault(stem, "")
+        if own == dtype:
+            folders[folder][stem] = file
+    found = [_with_roles(stems) for stems in folders.values() if any(stems.values())]
+    return [graphs for graphs in found if graphs] if len(found) == 1 else found
+
+
+def _with_roles(stems: Mapping[str, str]) -> GraphFiles:
+    """Finds the model among a folder's graphs. Each has its file, or nothing if the folder has it in other types only.
+
+    The result is empty where a part is missing, or where other graphs leave it open which model is meant.
+    """
+    chosen = {}
+    for role, names in _STEMS.items():
+        if present := [name for name in names if name in stems]:
+            chosen[role] = next((name for name in present if stems[name]), present[0])
+    if chosen.get(DECODER) == "decoder_with_past_model" and "decoder_model" in stems:
+        chosen[FIRST_DECODER] = "decoder_model"
+    main = chosen.setdefault(DECODER, min(stems, key=len))
+    others = (stem for stem in stems if stem not in _STEMS[DECODER] and not stem.startswith(f"{main}_"))
+    is_clear = main in _STEMS[DECODER] if chosen.keys() & {ENCODER, EMBEDDING} else not any(others)
+    graphs = {role: stems[stem] for role, stem in chosen.items()}
+    return graphs if is_clear and all(graphs.values()) else {}
+
+
+def _no_model(files: Sequence[str], place: str, origin: str) -> SpeccError:
+    if not any(file.endswith(".safetensors") for file in files):
+        return SpeccError("this holds no .onnx file", place=place)
     builder = f"python -m onnxruntime_genai.models.builder {'-i' if origin == place else '-m'} {shlex.quote(origin)}"
-    raise SpeccError(
+    return SpeccError(
         "this holds safetensors, which are weights without a graph; convert them to ONNX first",
         f"a decoder, after `pip install onnxruntime-genai torch transformers`: {builder} -p fp32 -e cpu -o onnx",
         f"any other, after `pip install optimum-onnx`: optimum-cli export onnx --model {shlex.quote(origin)} onnx",

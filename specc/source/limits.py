@@ -9,3 +9,6 @@ LONGEST_DIMENSION = 2**31 - 1
 LONGEST_TEXT = 1 << 20  # tokens of a prompt and its answer
 MOST_ELEMENTS = 2**48
 MOST_DENSE_BYTES = 1 << 30  # of all sparse tensors together
+
+
+LONGEST_ENCODED_TEXT = 1 << 13  # tokens, for an encoder that has no limit of its own. Its memory grows with the square.

@@ -3,20 +3,23 @@
 import os
 import posixpath
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 
 import onnx
 from google.protobuf import json_format, message, text_format
 
-from specc.errors import SpeccError, printable
+from specc.errors import SpeccError, UsageError, printable
 from specc.files import PathLike, real_path
-from specc.source.folder import only_model
+from specc.source.folder import DECODER, PLAIN, choose_graphs
 from specc.source.hub import HUB, Revision, open_snapshot
 from specc.source.limits import MOST_BYTES
 from specc.source.seeds import seeded
 from specc.source.structure import check_structure
+from specc.source.text_files import files_in, read_json
 from specc.source.walk import node_tensors
 
 ModelLike = PathLike | onnx.ModelProto
@@ -36,6 +39,9 @@ class Source:
     is_traced: bool = False  # by the Python front end, which alone may write `ai.specc` nodes
     is_trained: bool = False  # it is the forward pass of a training step, or that step
     snapshot: Revision | None = None  # the repository that the model was downloaded from
+    dtype: str = ""  # where it was chosen among the files of a folder, their type
+    parts: "tuple[Source, ...]" = ()  # the graphs that it was joined from
+    uncached: "Source | None" = None  # the same model with the decoder that its exporter gave for a first call
 
     @property
     def folder(self) -> Path | None:
@@ -53,29 +59,42 @@ class Source:
         if self.path is None:
             return str(self.proto.graph.name)
         cached = [part.split("--")[1:] for part in self.path.parts if part.startswith("models--")]  # by the hub
-        return "/".join(cached[-1]) if cached else printable(self.path.name)
+        return (
+            "/".join(cached[-1])
+            if cached
+            else printable(Path(self.place).resolve().name if self.parts else self.path.name)
+        )
 
     @property
     def place(self) -> str:
-        return str(self.path) if self.path else "model"
+        return str(self.folder if self.parts else self.path or "model")
 
 
-def open_model(model: "ModelLike | Source") -> Source:
-    """Opens a `ModelProto`, a file in any of ONNX's forms, a folder with one model, or the `hf://` address of one."""
+def open_graphs(model: "ModelLike | Source", dtype: str | None = None) -> dict[str, Source]:
+    """Opens a `ModelProto`, a file in any of ONNX's forms, a folder, or the `hf://` address of either.
+
+    Returns the model's graphs by their roles, as `choose_graphs` names those.
+    """
     if isinstance(model, Source):
-        return model
+        return {DECODER: model}
     if isinstance(model, onnx.ModelProto):
-        source = Source(model)
+        graphs = {DECODER: Source(model)}
     elif isinstance(model, str) and model.startswith(HUB):
-        source = _download(model)
+        graphs = _download(model, dtype)
     else:
-        path = _in_folder(Path(model)) if Path(model).is_dir() else Path(model)
-        proto = _parse(path)
-        source = Source(proto, _beside_its_data(path, proto))
-    if not source.proto.graph.output or not source.proto.opset_import:
-        raise SpeccError("this is not a whole ONNX model: it has no outputs or no opset", place=source.place)
-    check_structure(source.proto, source.place)
-    return source
+        graphs = _in_folder(Path(model), dtype) if Path(model).is_dir() else {DECODER: _open_file(Path(model))}
+    if dtype and not graphs[DECODER].dtype:
+        raise UsageError("--dtype chooses among the files of a folder or a repository, and this is one model")
+    for source in graphs.values():
+        if not source.proto.graph.output or not source.proto.opset_import:
+            raise SpeccError("this is not a whole ONNX model: it has no outputs or no opset", place=source.place)
+        check_structure(source.proto, source.place)
+    return graphs
+
+
+def _open_file(path: Path, dtype: str = "") -> Source:
+    proto = _parse(path)
+    return Source(proto, _beside_its_data(path, proto), dtype=dtype)
 
 
 def _locations(graph: onnx.GraphProto) -> set[str]:
@@ -119,17 +138,28 @@ def _parse(path: Path) -> onnx.ModelProto:
         raise SpeccError("this is not an ONNX model, or it is cut short", *lines, place=str(path)) from None
 
 
-def _in_folder(folder: Path) -> Path:
-    files = [file.relative_to(folder) for pattern in ("*.onnx", "*.safetensors") for file in folder.rglob(pattern)]
-    return folder / only_model([file.as_posix() for file in files], str(folder), str(folder))
+def _in_folder(folder: Path, dtype: str | None) -> dict[str, Source]:
+    paths = [file for pattern in ("*.onnx", "*.safetensors") for file in folder.rglob(pattern)]
+    files, settings = [path.relative_to(folder).as_posix() for path in paths], files_in(folder)
+    chosen = choose_graphs(files, dtype, partial(read_json, settings), str(folder), str(folder))
+    return {role: _open_file(folder / file, dtype or PLAIN) for role, file in chosen.items()}
 
 
-def _download(address: str) -> Source:
-    """Fetches a model and its external data into the hub's cache."""
-    snapshot, file = open_snapshot(address)
-    if inside := snapshot.files_under(file):
-        file = posixpath.join(file, only_model(inside, address, snapshot.repository))
+def _download(address: str, dtype: str | None) -> dict[str, Source]:
+    """Fetches a model's graphs and their external data into the hub's cache, and no other model's."""
+    snapshot, path = open_snapshot(address)
+    if not (inside := snapshot.files_under(path)):
+        return {DECODER: _download_graph(snapshot, path)}
+
+    def settings(name: str) -> Mapping[str, Any]:
+        return read_json({name: snapshot.download(posixpath.join(path, name))} if name in inside else {}, name)
+
+    chosen = choose_graphs(inside, dtype, settings, address, snapshot.repository)
+    return {role: _download_graph(snapshot, posixpath.join(path, it), dtype or PLAIN) for role, it in chosen.items()}
+
+
+def _download_graph(snapshot: Revision, file: str, dtype: str = "") -> Source:
     proto = _parse(path := snapshot.download(file))
     for location in _locations(proto.graph):
         snapshot.download(posixpath.normpath(posixpath.join(posixpath.dirname(file), location)))
-    return Source(proto, path, snapshot=snapshot)
+    return Source(proto, path, snapshot=snapshot, dtype=dtype)

@@ -13,24 +13,31 @@ import onnx
 from specc.bundle.read import stored_tensors
 from specc.errors import SpeccError
 from specc.ir.inputs import declared_inputs, default_inputs, fixed_arrays
+from specc.passes.join.model import open_model
 from specc.runtime.backend import HostValue
 from specc.runtime.backends.ort import OrtModel, Settings
 from specc.schemas.bundle_pb2 import Bundle
 from specc.source.constant import Array, Constant
 from specc.source.fingerprint import fingerprint
-from specc.source.model import Source
+from specc.source.model import ModelLike, Source
 from specc.source.seeds import is_random
 from specc.verification.branches import Branch, has_branches, mark_branches
 from specc.verification.caches import blanked, cache_writers, written_slots
 
 
-def check_fingerprint(source: Source, manifest: Bundle) -> None:
+def open_source(model: ModelLike | Source, manifest: Bundle) -> Source:
+    """Opens the model that a bundle was compiled from. Of a folder it takes the files that `compile` took."""
+    is_folder = (
+        isinstance(model, str | os.PathLike) and not os.fspath(model).endswith(".onnx") and not Path(model).is_file()
+    )
+    source = open_model(model, manifest.dtype if is_folder and manifest.dtype else None)
     if manifest.fingerprint and manifest.fingerprint != fingerprint(source):
         raise SpeccError(
             "this is not the model that the bundle was compiled from",
             "its graph or its weights differ; give the original, or compile this one",
             place=source.place,
         )
+    return source
 
 
 class Run(NamedTuple):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from specc.bundle.decoder_feeds import cache_shape, source_feeds
+from specc.bundle.decoder_feeds import cache_shape, embedding_feeds, source_feeds
 from specc.bundle.ports import declared_tensor, tensor_named
 from specc.bundle.read import DTYPES
 from specc.decoder.inputs import DecoderInputs
@@ -15,14 +15,18 @@ from specc.decoder.interface import interface_of
 from specc.decoder.masks import mask_constants
 from specc.decoder.switches import SwitchFinder
 from specc.errors import SpeccError
+from specc.ir.inputs import declared_inputs
 from specc.runtime.backends.ort import Settings, usable_cores
+from specc.runtime.feeds import named_lengths
 from specc.schemas.bundle_pb2 import Bundle
 from specc.source.constant import Array
 from specc.source.model import Source
 from specc.verification.compare import DifferenceError
+from specc.verification.edits import Edit
 from specc.verification.equal import Gap, gap, is_rounding, nudged
 from specc.verification.evidence import MARGIN, compiled_graph
 from specc.verification.reference import Reference
+from specc.verification.samples import Sampler, Style
 
 _LONGEST_CHECKED = 1 << 14  # tokens. The source's memory grows with the square of a text's length.
 
@@ -30,6 +34,9 @@ _USUAL_TOKENS = 160  # more than one chunk
 _MOST_TEXTS = 4
 _FLIPPED = 0.1  # how far logits may move where dynamic quantisation rounds some activations the other way
 _STEPS, _STEPS_AT_A_LANDMARK = 20, 4  # of one token each
+_SINGLE_CALLS = 4  # of a source that takes one token at a time. It runs its encoder again in each.
+_MOST_SINGLE_CALLS = 12
+_ENCODED_TOKENS, _EMBEDDED_TOKENS = 37, 5
 
 
 class Expected(NamedTuple):
@@ -37,6 +44,13 @@ class Expected(NamedTuple):
 
     logits: Array
     moved: float
+
+
+class Texts(NamedTuple):
+    """Rows of tokens, and for each what else it has: the inputs of an encoder, or the embeddings of its first tokens."""
+
+    tokens: Array
+    inputs: Sequence[Mapping[str, Array]]
 
 
 class StepReference:
@@ -48,9 +62,9 @@ class StepReference:
             raise SpeccError("this is not the decoder that was compiled", place=source.place)
         inputs, outputs = map(declared_tensor, graph.inputs), map(declared_tensor, graph.outputs)
         self._manifest = Bundle(inputs=inputs, outputs=outputs, fixed=manifest.fixed, decoder=decoder)
+        self._graph, self._uncached = graph, source.uncached and Edit().source(source.uncached)
         self._tolerance, self._reached = tolerance, _LONGEST_CHECKED
         self._source, self._longest, found = source, longest, DecoderInputs(graph, decoder)
-        self._rows = tensor_named(self._manifest.inputs, decoder.tokens).shape[0].size or 1
         self.takes_any_length = found.counts_tokens(graph.values[decoder.tokens].dims) and not any(
             isinstance(length, int) for length in (found.mask.dims[1:] if found.mask else ())
         )
@@ -58,16 +72,46 @@ class StepReference:
         landmarks = {*self._switches.lengths, self._switches.unsteady, *(n + 1 for n in mask_constants(found))}
         self._landmarks = sorted(length for length in landmarks if _STEPS < length <= longest)
 
-    def read_random(self, rows: int, vocabulary: int) -> tuple[Array, dict[int, Expected]]:
+    def made_inputs(self, rows: int, shapes: Mapping[str, Sequence[int]], longest: int) -> list[dict[str, Array]]:
+        """Makes each row's inputs for the encoder, in these shapes, or as texts of up to `longest` tokens."""
+        if not (encoder := self._manifest.decoder.encoder).inputs:
+            return [{} for _ in range(rows)]
+        sampler, made = Sampler(self._graph, self._manifest, named_lengths(self._manifest, {}, shapes)), []
+        tensors = (tensor_named(self._manifest.inputs, name) for name in (encoder.tokens, encoder.mask) if name)
+        counts = [tensor.shape[1].symbol for tensor in tensors if encoder.tokens]
+        for row in range(rows):  # their lengths differ, so that some are padded
+            count = max(min(_ENCODED_TOKENS, longest, encoder.longest or longest) - 1 - 3 * (row % 4), 1)
+            feeds = sampler.feeds({**sampler.lengths[0], **dict.fromkeys(counts, count)}, {}, Style(row))
+            made.append({name: feeds[name][-(row % 2)] for name in encoder.inputs})
+        return made
+
+    def read_random(self, inputs: Sequence[Mapping[str, Array]], vocabulary: int) -> tuple[Texts, dict[int, Expected]]:
         """Reads random texts that reach past every length at which the graph changes its behaviour."""
         needed = max((length + _STEPS // 2 for length in self._landmarks if length <= _LONGEST_CHECKED), default=0)
-        shape = rows, min(max(needed, _USUAL_TOKENS), self._longest)
-        count = 1 if needed > _USUAL_TOKENS else _MOST_TEXTS
-        texts = [np.random.default_rng(seed).integers(vocabulary, size=shape) for seed in range(count)]
+        length = min(max(needed, _USUAL_TOKENS), self._longest)
+        if self._is_read_in_steps:
+            self._reached = length = min(length, _MOST_SINGLE_CALLS)
+        count = 1 if needed > _USUAL_TOKENS or self._manifest.decoder.encoder.inputs else _MOST_TEXTS
+        texts = [self._random(np.random.default_rng(seed), inputs, length, vocabulary) for seed in range(count)]
         with suppress(SpeccError):  # the source may have a limit that its graph does not show
             return self.read(*texts)
-        self._reached = _STEPS
-        return self.read(*(text[:, :_STEPS] for text in texts))
+        self._reached = min(_STEPS, self._reached)
+        return self.read(*(Texts(it.tokens[:, :_STEPS], it.inputs) for it in texts))
+
+    def _random(
+        self, random: np.random.Generator, inputs: Sequence[Mapping[str, Array]], length: int, vocabulary: int
+    ) -> Texts:
+        tokens = random.integers(vocabulary, size=(len(inputs), length))
+        if (name := self._manifest.decoder.embeddings) and not self._manifest.decoder.encoder.inputs:
+            tensor, tokens[:, :_EMBEDDED_TOKENS] = tensor_named(self._manifest.inputs, name), -1
+            shape = _EMBEDDED_TOKENS, tensor.shape[2].size
+            inputs = [{name: (random.normal(size=shape) / 8).astype(DTYPES[tensor.dtype])} for _ in inputs]
+        return Texts(tokens, inputs)
+
+    @property
+    def _is_read_in_steps(self) -> bool:
+        """Whether only single tokens give the source's answer, since no graph of it reads a whole text alike."""
+        return self._manifest.decoder.takes_one_token and (self.pools_tokens or self._uncached is None)
 
     def unreached(self) -> list[str]:
         """Returns a doubt if the graph changes its behaviour at a length that `read_random` has not reached."""
@@ -76,21 +120,29 @@ class StepReference:
             f"the decoder changes its behaviour at {length} tokens, which no sample reaches" for length in beyond[:1]
         ]
 
-    def read(self, *texts: Array) -> tuple[Array, dict[int, Expected]]:
-        """Returns the first text on which rounding stays well inside the tolerance, or else the steadiest one."""
-        reference = Reference(self._source, self._manifest, Settings(len(usable_cores()), optimize=False))
-        found: list[tuple[float, Array, dict[int, Expected]]] = []
-        for text in texts:
-            runs = [list(run) for _, run in itertools.groupby(self._ends(text.shape[1]), self._switches.latest)]
-            rows = [dict(it for run in runs for it in self._read_row(reference, row, run)) for row in text]
+    def read(self, *texts: Texts) -> tuple[Texts, dict[int, Expected]]:
+        """Returns the first texts on which rounding stays well inside the tolerance, or else the steadiest ones."""
+        settings, found = (
+            Settings(len(usable_cores()), optimize=False),
+            list[tuple[float, Texts, dict[int, Expected]]](),
+        )
+        stepping = _Reader(self._source, self._manifest, settings)
+        whole = _Reader(self._uncached, self._manifest, settings) if self._uncached else stepping
+        read_row = self._read_by_token if self._manifest.decoder.takes_one_token else self._read_row
+        for each in texts:
+            runs = [list(run) for _, run in itertools.groupby(self._ends(each.tokens.shape[1]), self._switches.latest)]
+            rows = [
+                dict(it for run in runs for it in read_row(whole, stepping, *row, run))
+                for row in zip(*each, strict=True)
+            ]
             expected = {
                 end: Expected(np.stack([row[end].logits for row in rows]), max(row[end].moved for row in rows))
                 for end in rows[0]
             }
-            found.append((max(each.moved for each in expected.values()), text, expected))
+            found.append((max(it.moved for it in expected.values()), each, expected))
             if found[-1][0] * MARGIN <= self._tolerance:
                 break
-        return min(found, key=lambda each: each[0])[1:]
+        return min(found, key=lambda it: it[0])[1:]
 
     def _ends(self, length: int) -> list[int]:
         """Returns the lengths to stop at. Where tokens share statistics, only the whole text's logits are compared."""
@@ -101,28 +153,67 @@ class StepReference:
         ends = {*range(length - min(steps, length // 2), length + 1), *itertools.chain(*near)}
         return sorted(end for end in ends if end <= length)
 
-    def _read_row(self, reference: Reference, text: Array, ends: Sequence[int]) -> Iterator[tuple[int, Expected]]:
+    def _read_row(
+        self, reader: "_Reader", stepping: "_Reader", text: Array, inputs: Mapping[str, Array], ends: Sequence[int]
+    ) -> Iterator[tuple[int, Expected]]:
         """No switch lies between the `ends`, so one call gives the logits after each of them."""
-        decoder, random = self._manifest.decoder, np.random.default_rng(0)
-        dtypes = {tensor.name: DTYPES[tensor.dtype] for tensor in self._manifest.inputs}
-        shapes = {it.past: cache_shape(self._manifest, it, self._rows, it.window) for it in decoder.caches}
-        caches = empty = {name: np.zeros(shape, dtypes[name]) for name, shape in shapes.items()}
-
-        def run(start: int, end: int, caches: Mapping[str, Array]) -> tuple[Array, dict[str, Array]]:
-            feeds = source_feeds(self._manifest, np.tile(text[start:end], (self._rows, 1)), start)
-            values = reference.run({**feeds, **caches}).values
-            logits = values[decoder.logits][0]
-            return logits.reshape(-1, logits.shape[-1]), {it.past: values[it.present] for it in decoder.caches}
-
-        whole, _ = run(0, ends[-1], empty)
+        random, caches = np.random.default_rng(0), dict[str, Array]()
+        whole, _ = reader.run(text[: ends[-1]], inputs, 0, {})
         for start, end in zip((0, *ends), ends, strict=False):
-            if end - start > 1 and self._rows > 1:  # GroupQueryAttention adds one token to several rows' caches
-                start, caches = 0, empty
-            stepped, caches = run(start, end, caches)
+            if end - start > 1 and stepping.rows > 1:  # GroupQueryAttention adds one token to several rows' caches
+                start, caches = 0, {}
+            stepped, caches = stepping.run(text[:end], inputs, start, caches)
             caches = {name: nudged(it, random.integers(-1, 2, it.shape) * (not start)) for name, it in caches.items()}
             if ends[-1] - end < (1 if self.pools_tokens else len(whole)):  # some models give only the last logits
                 logits = np.array(whole[end - ends[-1] - 1])
                 yield end, Expected(logits, gap(stepped[-1], logits, 0).error)
+
+    def _read_by_token(
+        self, reader: "_Reader", stepping: "_Reader", text: Array, inputs: Mapping[str, Array], ends: Sequence[int]
+    ) -> Iterator[tuple[int, Expected]]:
+        """Compares the source's two decoders on the first tokens, to see how far its logits move in steps."""
+        stepped, caches = list[Array](), dict[str, Array]()
+        for start in range(ends[-1] if self._is_read_in_steps else min(ends[-1], _SINGLE_CALLS)):
+            logits, caches = stepping.run(text[: start + 1], inputs, start, caches)
+            stepped.append(logits[-1])
+        whole = reader.run(text[: ends[-1]], inputs, 0, {})[0] if self._uncached else np.stack(stepped)
+        moved = max(gap(own, theirs, 0).error for own, theirs in zip(stepped, whole, strict=False))
+        for end in ends:
+            yield end, Expected(np.array((stepped if self._is_read_in_steps else whole)[end - 1]), moved)
+
+
+class _Reader:
+    """One graph of the source, which is given a single text in each of its `rows`. It may take no cache."""
+
+    def __init__(self, source: Source, manifest: Bundle, settings: Settings) -> None:
+        self._manifest, graph = manifest, source.proto.graph
+        self.rows = tensor_named(manifest.inputs, manifest.decoder.tokens).shape[0].size or 1
+        self._taken = {value.name for value in declared_inputs(graph, {})} & {it.name for it in manifest.inputs}
+        fixed = (it for it in manifest.fixed if any(info.name == it.name for info in graph.input))
+        own = Bundle(
+            inputs=[{"name": it} for it in self._taken], outputs=[{"name": it.name} for it in graph.output], fixed=fixed
+        )
+        self._reference = Reference(source, own, settings)
+
+    def run(
+        self, text: Array, inputs: Mapping[str, Array], start: int, caches: Mapping[str, Array]
+    ) -> tuple[Array, dict[str, Array]]:
+        """Reads the text from `start` on. Returns those tokens' logits, and the caches for the next call."""
+        manifest, decoder = self._manifest, self._manifest.decoder
+        feeds = source_feeds(manifest, np.tile(text[start:], (self.rows, 1)), start)
+        feeds |= {name: np.stack([inputs[name]] * self.rows) for name in decoder.encoder.inputs}
+        feeds |= embedding_feeds(manifest, len(text) - start, [(inputs, start)] * self.rows)
+        for cache in decoder.caches:
+            shape, dtype = (
+                cache_shape(manifest, cache, self.rows, cache.window),
+                tensor_named(manifest.inputs, cache.past).dtype,
+            )
+            feeds[cache.past] = caches[cache.past] if caches else np.zeros(shape, DTYPES[dtype])
+        values = self._reference.run({name: feeds[name] for name in self._taken}).values
+        logits = values[decoder.logits][0]
+        return logits.reshape(-1, logits.shape[-1]), {
+            it.past: values[it.present] for it in decoder.caches if it.present in values
+        }
 
 
 def judge_steps(

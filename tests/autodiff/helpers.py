@@ -6,7 +6,7 @@ import onnxruntime
 from specc.autodiff.forward import Appender, load_for_gradients
 from specc.autodiff.reverse import backward
 from specc.ir.write import write_model
-from specc.source.model import open_model
+from specc.passes.join.model import open_model
 
 
 def parse(text, opset=21):

@@ -1,7 +1,7 @@
 from pathlib import Path
 
 from specc.api.gather import gather_specs
-from specc.source.model import open_model
+from specc.passes.join.model import open_model
 from specc.spec.faults import SpecFaults
 from specc.spec.merge import merge
 from specc.spec.text.write import to_shorthand

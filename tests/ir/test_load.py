@@ -6,9 +6,9 @@ from google.protobuf import json_format, text_format
 import specc
 from specc.ir.names import module_path
 from specc.layout.size import shape_text
+from specc.passes.join.model import open_model
 from specc.passes.load import load_graph
 from specc.source.fingerprint import fingerprint
-from specc.source.model import open_model
 from tests.sharding import feeds_for, model, shard, split
 
 LINEAR = "g (float[4,8] x) => (float[4,64] y) { y = MatMul(x, w) }"

@@ -12,11 +12,11 @@ from specc.ascend.decoder.step import static_step_passes
 from specc.ascend.legalise.ranks import Ranks
 from specc.bundle.decoder_feeds import cache_shape
 from specc.bundle.ports import tensor_named
-from specc.bundle.step import read_decoder, step_manifest
+from specc.bundle.step import read_decoder, step_manifest, widen_caches
 from specc.decoder.inputs import DecoderInputs
 from specc.decoder.padding import padding_obstacle
-from specc.decoder.step import make_step
-from specc.decoder.switches import SwitchFinder
+from specc.decoder.step import cache_widths, make_step
+from specc.decoder.switches import Switches, SwitchFinder, merge_switches
 from specc.errors import SpeccError, UnsupportedError, warn
 from specc.ir.graph import Graph
 from specc.ir.write import write_model
@@ -37,6 +37,8 @@ def decoder_ranks(
         return _StepRanks(bundle, longest), [it for dims in batches for it in span_bindings(manifest, dims, longest)]
     except UnsupportedError as error:
         refusal = f"this decoder cannot be built for any prompt, since {error.reason}"
+        if manifest.decoder.encoder.inputs:
+            raise SpeccError(refusal) from None
         if not takes_left_padding:
             raise SpeccError(refusal, "give each length with --dim, or export the model with position_ids") from None
         if obstacle := _padding_obstacle(bundle, longest):
@@ -62,13 +64,15 @@ def _padding_obstacle(bundle: Program, longest: int) -> str:
 class _StepRanks(Ranks):
     def __init__(self, bundle: Program, longest: int) -> None:
         self._step, old = step_manifest(bundle.manifest, longest), bundle.manifest.decoder
-        super().__init__(bundle.folder, package_manifest(self._step))
-        if len(shape := tensor_named(self.manifest.outputs, old.logits).shape) != 3 or not shape[1].symbol:
+        if len(shape := tensor_named(self._step.outputs, old.logits).shape) != 3 or not shape[1].symbol:
             raise UnsupportedError("it gives logits only for the end of a chunk")
         # A batch that was fixed when compiling has no proof, so it rests on the search for pooling nodes alone.
-        is_fixed = bool(tensor_named(self.manifest.inputs, old.tokens).shape[0].size)
-        self.manifest.decoder.has_independent_rows = bundle.manifest.pads_batch or is_fixed
-        self._models = [self._rewritten(bundle, rank) for rank in range(len(self.manifest.ranks))]
+        is_fixed = bool(tensor_named(self._step.inputs, old.tokens).shape[0].size)
+        self._step.decoder.has_independent_rows = bundle.manifest.pads_batch or is_fixed
+        graphs = [self._rewritten(bundle, rank) for rank in range(len(self._step.ranks))]
+        widen_caches(self._step, (cache_widths(graph, old) for graph in graphs))
+        super().__init__(bundle.folder, package_manifest(self._step))
+        self._models = [self._with_stored_caches(graph, rank) for rank, graph in enumerate(graphs)]
 
     def model(self, bound: Bundle, rank: int) -> onnx.ModelProto:
         return copy.deepcopy(self._models[rank])
@@ -77,23 +81,34 @@ class _StepRanks(Ranks):
         width = tensor_named(bound.inputs, bound.decoder.tokens).shape[1].size
         run_passes(graph, static_step_passes(bound.decoder, width, target))
 
-    def _rewritten(self, bundle: Program, rank: int) -> onnx.ModelProto:
-        """Returns the rank as the step, with its caches in their stored layout and its lengths still symbolic."""
-        old = bundle.manifest.decoder
+    def _rewritten(self, bundle: Program, rank: int) -> Graph:
+        """Returns the rank as the step, with its lengths still symbolic."""
+        old, decoder = bundle.manifest.decoder, self._step.decoder
         with dump_scope(f"rank{rank}"):
             inputs = DecoderInputs(graph := read_decoder(bundle.folder, bundle.manifest, rank), old)
-            if first := SwitchFinder(inputs, self._step.decoder.longest).switches.first:
+            switches = merge_switches([SwitchFinder(inputs, decoder.longest).switches, Switches(decoder.switches)])
+            if switches.unsteady:
                 raise SpeccError(
-                    f"this decoder changes how it treats a text at {first} tokens, and a package cannot follow that",
-                    f"give --max-length {first - 1} or less",
+                    f"this decoder changes how it treats a text with every token from {switches.unsteady} on, "
+                    "and a package cannot follow that",
+                    f"give --max-length {switches.unsteady - 1} or less",
                 )
-            self.manifest.decoder.has_independent_rows &= not inputs.pools_tokens()
+            decoder.switches[:] = switches.lengths
+            # The longest text of a call decides how all its rows are treated.
+            decoder.has_independent_rows &= not (inputs.pools_tokens() or switches.lengths)
             make_step(graph, old, self._step, fuses=True)
-            run_passes(graph, [_check_attention, self._take_stored_caches, infer_shapes])
+            run_passes(graph, [_check_attention])
+        return graph
+
+    def _with_stored_caches(self, graph: Graph, rank: int) -> onnx.ModelProto:
+        with dump_scope(f"rank{rank}"):
+            run_passes(graph, [self._take_stored_caches, infer_shapes])
         return write_model(graph, typed=bool)
 
     def _take_stored_caches(self, graph: Graph) -> None:
-        for cache in (cache for cache in self._step.decoder.caches if cache.past in graph.values):
+        for cache in (
+            cache for cache in self._step.decoder.caches if cache.past in graph.values and not cache.is_replaced
+        ):
             padded = tensor_named(self.manifest.inputs, cache.past).shape[3].size
             take_stored(graph, graph.values[cache.past], cache_shape(self._step, cache, 0, 0)[3], padded)
 

@@ -8,9 +8,10 @@ import numpy as np
 from specc.ascend.chips.target import Target
 from specc.ascend.decoder.cache import SLOT_AXIS, AllHeads, as_stored
 from specc.ascend.legalise.fused import prompt_attention
-from specc.decoder.step import cached_and_new, positions_of
+from specc.decoder.bias import bias_at, bias_table
+from specc.decoder.span import Column, column, positions_of
 from specc.errors import SpeccError, UndecidableError
-from specc.ir.graph import Graph, Node, Value
+from specc.ir.graph import Graph, Node, Value, made_by
 from specc.passes.decompose.grouped import COS, INDEX, PAST_KEY, PAST_VALUE, SIN, Grouped
 from specc.passes.fold import infer_shapes
 from specc.passes.pipeline import Pass
@@ -31,8 +32,8 @@ def static_step_passes(decoder: Decoder, width: int, target: Target) -> list[Pas
 
 
 def _read_caches_only(graph: Graph, decoder: Decoder, width: int, target: Target) -> None:
-    span = graph.values[decoder.span]
-    stored = {it.present: graph.values[it.past] for it in decoder.caches if it.past in graph.values}
+    span, appended = graph.values[decoder.span], (cache for cache in decoder.caches if not cache.is_replaced)
+    stored = {it.present: graph.values[it.past] for it in appended if it.past in graph.values}
     try:
         rewrite(graph, lambda emit, node: _attention(emit, node, span, stored, target))
         for present in [value for value in graph.outputs if value.name in stored and is_empty(value)]:
@@ -50,21 +51,26 @@ def _attention(emit: Editor, node: Node, span: Value, stored: Mapping[str, Value
     grouped, caches = Grouped(emit, node), [stored[node.output(index).name] for index in (1, 2)]
     slots, offsets = lengths(caches[0])[SLOT_AXIS], np.arange(grouped.length)
     for index in (index for index in (COS, SIN) if node.has_input(index)):
-        table = emit.op("Slice", node.input(index).name, starts=[0], ends=[slots], axes=[0])
-        node.replace_input_with(index, emit.value(table))
+        node.replace_input_with(index, emit.value(_first_rows(emit, node.input(index), slots)))
     operands = grouped.operands(positions_of(emit, span.name, emit.constant(offsets, INDEX)))
-    attended = prompt_attention(
-        emit, node, grouped, operands, lambda: _visible(emit, grouped, span, slots, offsets[:, None]), target
-    )
+    table, visible_by_token = bias_table(node), partial(_visible, emit, grouped, span, slots, offsets[:, None])
+    attended = None if table else prompt_attention(emit, node, grouped, operands, visible_by_token, target)
     if attended is None:
         visible = _visible(emit, grouped, span, slots, grouped.offsets)
-        attended = _plain_attention(emit, node, grouped, operands, caches, visible)
+        bias = _bias(emit, grouped, table, span, slots) if table else ""
+        attended = _plain_attention(emit, node, grouped, operands, caches, visible, bias)
     rows = (as_stored(emit, new, grouped.features, cache) for new, cache in zip(operands[1:], caches, strict=True))
     return [grouped.merged(attended), *rows]
 
 
 def _plain_attention(
-    emit: Editor, node: Node, grouped: Grouped, operands: Sequence[str], caches: Sequence[Value], visible: str
+    emit: Editor,
+    node: Node,
+    grouped: Grouped,
+    operands: Sequence[str],
+    caches: Sequence[Value],
+    visible: str,
+    bias: str,
 ) -> str:
     """The cached and the new keys meet only in the softmax. Only a prompt's chunk has the cache transposed for it."""
     (query, key, value), slots = operands, lengths(caches[0])[SLOT_AXIS]
@@ -74,7 +80,7 @@ def _plain_attention(
         cached = grouped.capped(all_heads.scores(query))
     else:
         cached = grouped.scores(query, node.input(PAST_KEY).name)
-    scores = emit.op("Concat", cached, grouped.scores(query, key), axis=3)
+    scores = emit.add_all(emit.op("Concat", cached, grouped.scores(query, key), axis=3), bias)
     scores = emit.op("Where", visible, scores, emit.like(node.input(), -np.inf))
     weights = grouped.weights(scores, slots + grouped.length)
     old, new = emit.ops(2, "Split", weights, axis=3, split=[slots, grouped.length])
@@ -82,9 +88,36 @@ def _plain_attention(
     return emit.op("Add", earlier, emit.op("MatMul", new, value))
 
 
+def _first_rows(emit: Editor, table: Value, count: int) -> str:
+    """Returns the start of a rotary table. If an If chooses among stored tables, a Where does so instead."""
+    if (choice := made_by(table, "If")) is not None:
+        stored = [
+            _stored(choice.attrs[side].outputs[choice.writes.index(table)]) for side in ("then_branch", "else_branch")
+        ]
+        if all(stored):
+            starts = (emit.constant(it.array()[:count]) for it in stored if it)
+            return emit.op("Where", choice.input().name, *starts)
+    return emit.op("Slice", table.name, starts=[0], ends=[count], axes=[0])
+
+
+def _stored(value: Value) -> Constant | None:
+    while not value.constant and (copy := made_by(value, "Identity")):
+        value = copy.input()
+    return value.constant
+
+
+def _bias(emit: Editor, grouped: Grouped, table: Value, span: Value, slots: int) -> str:
+    """Returns the bias of the scores for the cached and the new keys."""
+    starts = column(emit, span.name, Column.CACHED)
+    queries = emit.op("Add", starts, emit.constant(np.arange(grouped.length), INDEX))
+    cached = emit.constant(np.broadcast_to(np.arange(slots), (grouped.batch, slots)), INDEX)
+    bias = bias_at(emit, table, queries, emit.op("Concat", cached, queries, axis=1))
+    return emit.reshape(bias, [grouped.batch, grouped.kv_heads, len(grouped.offsets), slots + grouped.length])
+
+
 def _visible(emit: Editor, grouped: Grouped, span: Value, slots: int, offsets: Array) -> str:
     """Returns which cached and new keys the queries at these offsets among the new tokens may see."""
-    starts = emit.reshape(cached_and_new(emit, span.name)[0], [grouped.batch, 1, 1, 1])
+    starts = emit.reshape(column(emit, span.name, Column.CACHED), [grouped.batch, 1, 1, 1])
     is_new = np.arange(slots + grouped.length) >= slots
     numbers = emit.constant(np.concatenate([np.arange(slots), np.arange(grouped.length)]), INDEX)
     places = emit.op("Add", numbers, emit.op("Mul", starts, emit.constant(is_new, INDEX)))

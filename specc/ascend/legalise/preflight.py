@@ -35,7 +35,7 @@ def legal_ranks(
         warn(target.family.caveat)
     for error in _interface_errors(bound):
         findings.add(error)
-    caches = {cache.past: cache.present for cache in bound.decoder.caches if bound.decoder.span}
+    caches = {it.past: it.present for it in bound.decoder.caches if bound.decoder.span and not it.is_replaced}
     try:
         for rank, graph in static_ranks(ranks, bound, target):
             with dump_scope(f"rank{rank}_legal"):

@@ -32,6 +32,8 @@ _Sent = dict[tuple[int, int], list[onnx.TypeProto | None]]
 class Ranks:
     """Supplies the ranks' graphs for export. This class takes a bundle's graphs as they are."""
 
+    clears_padding = False  # whether the outputs must hold zeros wherever they are padded
+
     def __init__(self, folder: Path, manifest: Bundle) -> None:
         self.folder, self.manifest = folder, manifest
 

@@ -62,6 +62,7 @@ def pair_up(dims: Mapping[str, int | Sequence[int]]) -> list[dict[str, int]]:
 def bind(manifest: Bundle, dims: Mapping[str, int], faults: Faults) -> Bundle:
     """A copy of the manifest with these lengths for its inputs. What is left unbound is a fault."""
     bound = Bundle(ranks=manifest.ranks, mesh=manifest.mesh, fixed=manifest.fixed, fingerprint=manifest.fingerprint)
+    bound.dtype = manifest.dtype
     bound.text_files.extend(manifest.text_files)
     if manifest.HasField("decoder"):
         bound.decoder.CopyFrom(manifest.decoder)

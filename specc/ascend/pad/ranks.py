@@ -12,7 +12,7 @@ from specc.ascend.pad.graph import write_padded
 from specc.ascend.pad.holdings import Holdings
 from specc.ascend.pad.prepare import prepare
 from specc.bundle.ports import tensor_named
-from specc.bundle.read import rank_source, read_record
+from specc.bundle.read import read_record
 from specc.errors import SpeccError, UnsupportedError
 from specc.ir.graph import Graph
 from specc.ir.names import fresh
@@ -26,21 +26,22 @@ from specc.passes.pipeline import dump_scope, run_passes
 from specc.runtime.schedule import Program
 from specc.schemas.bundle_pb2 import Bundle, Tensor
 from specc.schemas.package_pb2 import Bucket
+from specc.source.model import Source
 
 
 class PaddedRanks(Ranks):
-    """The ranks' graphs for the inputs' dimensions in `sizes`, some of which have bounds and so are padded.
+    """The graphs of `ranks` for the inputs' dimensions in `sizes`, some of which have bounds and so are padded.
 
     Its manifest has one more input for each true length that a rank reads.
     """
 
-    def __init__(self, bundle: Program, sizes: Mapping[str, Size], scrubs: bool) -> None:
+    def __init__(self, bundle: Program, ranks: Ranks, sizes: Mapping[str, Size], scrubs: bool) -> None:
         super().__init__(bundle.folder, Bundle())
         self.manifest.CopyFrom(bundle.manifest)
         self.conditions, self.length_inputs = Conditions(), dict[str, str]()
         self.ports: dict[str, tuple[Extent, ...]] = {}  # of the inputs and outputs
         self._paddings: list[list[Bucket.Padding]] = []
-        self._sizes, self._scrubs = sizes, scrubs
+        self._ranks, self._sizes, self._scrubs = ranks, sizes, scrubs
         self._holdings = Holdings(read_record(bundle.folder, bundle.manifest), sizes)
         for each in bundle.manifest.reshaped:
             if (length := parse_size(each.length, sizes)) is not None and parse_size(each.copied, sizes) != length:
@@ -62,6 +63,10 @@ class PaddedRanks(Ranks):
             run_passes(symbolic, [remove_dead_nodes])
             pad = PadEditor(symbolic, rank, self._holdings, self.conditions, names, self._scrubs)
             write_padded(pad, symbolic, moving, ties)
+            for value in symbolic.outputs if self._ranks.clears_padding else ():
+                if (tensor := pad.tensors[value]).padded_axes:
+                    cleared = pad.op("Identity", pad.select(tensor, tensor.padded_axes, 0).name)
+                    pad.graph.replace_output(pad.value(value.name), pad.value(cleared))
             run_passes(pad.graph, [remove_dead_nodes])
         self._declare_lengths(rank, {name: it for name, it in names.items() if it in pad.graph.values})
         self.ports |= {it.name: pad.tensors[it].extents for it in symbolic.outputs if not is_opaque(it)}
@@ -73,7 +78,8 @@ class PaddedRanks(Ranks):
 
     def _symbolic(self, rank: int) -> Graph:
         """Reads a rank's graph, and gives its inputs their shapes in the bucket's symbols."""
-        graph = load_graph(rank_source(self.folder, self.manifest.ranks[rank].model), passes=[inline_functions])
+        source = Source(self._ranks.model(self.manifest, rank), self.folder / self.manifest.ranks[rank].model)
+        graph = load_graph(source, passes=[inline_functions])
         for value in (value for value in graph.inputs if value.sizes is not None):
             shape = tensor_named(self.manifest.inputs, value.name).shape
             value.sizes = tuple(self._sizes[length.symbol] if length.symbol else length.size for length in shape)

@@ -98,7 +98,7 @@ def _variant(bundle: Program, ranks: Ranks, choice: Choice, target: Target) -> V
     if not all(isinstance(size, int) for size in padded.values()):
         if target.aipp:
             raise UsageError("AIPP takes images of one size, so only the batch can be a range with --aipp")
-        ranks = PaddedRanks(bundle, choice.dims | padded, scrubs=target.protects and target.narrows)
+        ranks = PaddedRanks(bundle, ranks, choice.dims | padded, scrubs=target.protects and target.narrows)
         bucket.paddings.extend(it for name, extents in ranks.ports.items() if (it := padding(name, extents)).axes)
         bucket.conditions.extend(ranks.conditions)
         inputs = ranks.length_inputs

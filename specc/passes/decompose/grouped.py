@@ -11,13 +11,14 @@ from specc.passes.decompose.registry import refuse_extras
 from specc.passes.rewrite import Editor, lengths
 
 INDEX = TensorProto.INT32  # it has more AI Core kernels than int64
-_QUERY, _KEY, _VALUE, PAST_KEY, PAST_VALUE, LAST, TOTAL, COS, SIN, _POSITIONS, _BIAS, _SINKS = range(12)
+_QUERY, _KEY, _VALUE, PAST_KEY, PAST_VALUE, LAST, TOTAL, COS, SIN, _POSITIONS, BIAS, _SINKS = range(12)
 _QUERY_NORM, _KEY_NORM = 14, 15
 _NORM_EPSILON = 1e-6
 
 
 def refuse_variations(node: Node) -> None:
-    unknown = (_BIAS, *range(_SINKS + 1, _QUERY_NORM), *range(_KEY_NORM + 1, len(node.inputs)))
+    is_table = node.has_input(BIAS) and node.input(BIAS).rank == 2  # only the step has one, and adds it itself
+    unknown = (*[BIAS] * (not is_table), *range(_SINKS + 1, _QUERY_NORM), *range(_KEY_NORM + 1, len(node.inputs)))
     refuse_extras(node, inputs=unknown, outputs=(3,), attributes=["kv_cache_bit_width"])
     if not node.attrs.get("causal", 1):
         raise UnsupportedError("cannot be decomposed, as it is not causal")

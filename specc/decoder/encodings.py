@@ -1,0 +1,77 @@
+"""Letting texts of different lengths share a step, with zeros after each row's encodings.
+
+Each softmax over that length is told to pass over the padding. The rules prove that nothing else reads across it, apart
+from the products of such weights with an encoding. So the answer does not rest on the model's own mask.
+"""
+
+import numpy as np
+
+from specc.decoder.span import Column, column, indices
+from specc.errors import UnsupportedError
+from specc.ir.batch import depends_on
+from specc.ir.graph import Graph, Node, Value, made_by
+from specc.ir.schema import REARRANGING
+from specc.layout.size import Size, as_size
+from specc.passes.fold import infer_shapes
+from specc.passes.rewrite import Editor
+from specc.rules import rule_of
+from specc.rules.rows import by_rows, keeps_rows_apart
+from specc.schemas.bundle_pb2 import Decoder
+
+
+def hide_padding(graph: Graph, encoder: Decoder.Encoder, span: str) -> None:
+    """Raises `UnsupportedError` if padding the encodings could change the logits."""
+    names = {encoding.tensor.name for encoding in encoder.encodings}
+    encodings = [value for value in graph.inputs if value.name in names]
+    if (length := next((it for value in encodings for it in value.dims[1:] if not isinstance(it, int)), None)) is None:
+        return
+    layouts = {it: by_rows(it, it.dims.index(length), length) for it in encodings if length in it.dims}
+    softmaxes = []
+    for node in graph:
+        if not any(depends_on(as_size(atom), length) for it in (*node.operands, *node.results) for atom in it.symbols):
+            continue
+        if node.op == "Softmax" and _is_over_last(node, length):
+            softmaxes.append(node)
+            layouts[node.output()] = by_rows(node.output(), node.output().rank - 1, length)
+        elif not _weighs_encoding(node, length) and not keeps_rows_apart(node, rule_of(node), length, layouts):
+            raise UnsupportedError(f"{node.origin!r} would read the padding after a text's encodings")
+    emit, rows, masks = Editor(graph), graph.values[span].dims[0], dict[int, str]()
+    for node in softmaxes:
+        # Some exporters merge the rows and the heads for the softmax.
+        reader = node if node.input().dims[0] == rows else made_by(node.input(), "Reshape")
+        if reader is None or (scores := reader.input()).dims[0] != rows or scores.dims[-1] != length:
+            raise UnsupportedError(f"{node.origin!r} has no row for each text")
+        emit.start(reader)
+        if scores.rank not in masks:
+            is_true = emit.op("Less", indices(emit, length), column(emit, span, Column.ENCODED))
+            masks[scores.rank] = emit.op("Unsqueeze", is_true, axes=range(1, scores.rank - 1))
+        reader.replace_input_with(
+            0, emit.value(emit.op("Where", masks[scores.rank], scores.name, emit.like(scores, -np.inf)))
+        )
+    infer_shapes(graph)
+
+
+def _is_over_last(softmax: Node, length: Size) -> bool:
+    *others, last = softmax.input().dims
+    is_last = softmax.axis(-1 if softmax.opset >= 13 else 1) == len(others)
+    return is_last and last == length and len(others) > 1 and not any(depends_on(it, length) for it in others)
+
+
+def _weighs_encoding(node: Node, length: Size) -> bool:
+    """Tells whether the node multiplies a softmax's weights by an encoding, both of which are 0 in the padding."""
+    if (
+        node.op != "MatMul"
+        or node.input().dims[-1] != length
+        or any(depends_on(it, length) for it in node.output().dims)
+    ):
+        return False
+    weights = _unmoved(node.input())
+    if (guard := made_by(weights, "Where")) and made_by(guard.input(), "IsNaN"):  # zeros for a row that sees no key
+        weights = _unmoved(guard.input(2))
+    return made_by(weights, "Softmax") is not None and _unmoved(node.input(1)).is_graph_input()
+
+
+def _unmoved(value: Value) -> Value:
+    while node := made_by(value, *REARRANGING, "Cast"):
+        value = node.input()
+    return value

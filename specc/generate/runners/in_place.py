@@ -1,0 +1,124 @@
+"""The runner of the step on a CPU, whose attention writes its cache in place."""
+
+import math
+import mmap
+import sys
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from specc.bundle.decoder_feeds import cache_shape
+from specc.bundle.ports import piece_shape
+from specc.generate.load import LoadedDecoder
+from specc.generate.runners.base import Runner
+from specc.generate.runners.encoder import EncodedRow
+from specc.generate.scheduler import Step
+from specc.runtime.executor import RankValues, Replay
+from specc.runtime.state import ShardedState, ShardedTensor
+from specc.schemas.bundle_pb2 import Decoder
+from specc.source.constant import Array
+
+_KEPT_REPLAYS = 4
+
+
+class InPlaceRunner(Runner):
+    """A rank has one buffer for each cache and bank, with a row for each place. A step binds the rows of its places."""
+
+    def __init__(self, decoder: LoadedDecoder, slots: int) -> None:
+        super().__init__(decoder, slots)
+        rows_are_apart = self._manifest.pads_batch and not decoder.pools_tokens
+        # Lanes pad each other's prompts, and all have the behaviour of the longest text.
+        has_lanes = rows_are_apart and decoder.switches.first is None and decoder.interface.gives_every_position
+        self.limits = self.limits._replace(lanes=self._batch if has_lanes else 1, stacks=rows_are_apart)
+        if self._replaced:
+            self.limits = self.limits._replace(exact_widths=range(1, self.limits.chunk + 1))
+        self._places = -(-slots // (self.limits.lanes * self.limits.banks))
+        self._states = [ShardedState(self._backend, {}) for _ in range(self.limits.banks)]
+        self._filled = np.zeros((self.limits.banks, self._places), int)  # the slots of each place that were written
+        self._rooms = [0] * self.limits.banks
+        self._replays: dict[tuple[int, range, int], Replay[Any]] = {}
+        self._encodings: list[dict[tuple[str, int], Array]] = [{} for _ in self._states]  # by name and rank
+        for state in self._states:
+            for each in self._replaced:  # the new state has a buffer too, since only some rows are to take it
+                state.tensors |= {name: self._zeros(each, 0) for name in (each.past, each.present)}
+
+    def _call(self, step: Step) -> RankValues[Any]:
+        (loaded,), feeds, key = self._programs, self._feeds(step, step.width), (step.bank, step.places, step.width)
+        if (needed := max(max(step.cached) + step.width, step.room)) > self._rooms[step.bank]:
+            self._grow(step.bank, min(max(needed, 2 * self._rooms[step.bank]), self.limits.longest))
+        for row, cached in enumerate(step.cached):
+            place = step.bank, step.places[row % len(step.places)]
+            self._filled[place] = max(self._filled[place], cached + step.width)
+        for encoded in self._encoded_rows(step):
+            self._keep_encoding(step, encoded)
+        replay = self._replays.pop(key, None) or self._bind(step, self._lengths(feeds[self._decoder.tokens]))
+        self._replays = dict([*self._replays.items(), (key, replay)][-_KEPT_REPLAYS * self.limits.banks :])
+        states = list(self._replaced_rows(step))
+        for past, _, _ in (state for state in states if not step.cached[state[2]]):
+            past[...] = 0
+        replay.run(values := loaded.scatter(feeds))
+        for past, present, _ in states:
+            past[...] = present
+        return values
+
+    def _replaced_rows(self, step: Step) -> Iterator[tuple[Array, Array, int]]:
+        """Yields the old and the new state of each row that has new tokens, and the row's number in the step."""
+        tensors = self._states[step.bank].tensors
+        for each in self._replaced:
+            for rank, past in tensors[each.past].pieces.items():
+                for row, place in self._held_rows(step, each.past, rank):
+                    yield past[step.places[place]], tensors[each.present].pieces[rank][step.places[place]], row
+
+    def _keep_encoding(self, step: Step, encoded: EncodedRow) -> None:
+        """Copies a text's encoding to its place, with zeros after it. The buffer grows for a longer one."""
+        buffers, key, row = self._encodings[step.bank], encoded[:2], encoded.piece[encoded.source]
+        old = buffers.get(key, row[None][:0])
+        if key not in buffers or np.greater(row.shape, old.shape[1:]).any():
+            buffers[key] = _untouched_zeros((self._places, *np.maximum(row.shape, old.shape[1:])), row.dtype)
+            buffers[key][tuple(map(slice, old.shape))], self._replays = old, {}
+        place = buffers[key][step.places[encoded.target]]
+        if place.shape != row.shape:
+            place[...] = 0
+        place[tuple(map(slice, row.shape))] = row
+
+    def _bind(self, step: Step, lengths: Mapping[str, int]) -> Replay[Any]:
+        buffers: dict[int, dict[str, Array]] = defaultdict(dict)
+        tensors, places = self._states[step.bank].tensors, slice(step.places.start, step.places.stop)
+        for each in self._decoder.caches:
+            for rank, buffer in tensors[each.past].pieces.items():
+                buffers[rank][each.past] = past = buffer[places]
+                buffers[rank][each.present] = tensors[each.present].pieces[rank][places] if each.is_replaced else past
+        for (name, rank), buffer in self._encodings[step.bank].items():
+            buffers[rank][name] = buffer[places]
+        return self._programs[0].bind(lengths, buffers)
+
+    def _grow(self, bank: int, room: int) -> None:
+        """Gives each place of the bank room for that many tokens. Only what a text has written takes memory."""
+        tensors = self._states[bank].tensors
+        self._rooms[bank], self._replays = room, {}
+        for each in self._appended:
+            grown = self._zeros(each, room)
+            for rank, piece in tensors[each.past].pieces.items() if each.past in tensors else ():
+                for place, filled in enumerate(self._filled[bank]):
+                    grown.pieces[rank][place, :, :filled] = piece[place, :, :filled]
+            tensors[each.past] = grown
+
+    def _zeros(self, cache: Decoder.Cache, slots: int) -> ShardedTensor:
+        (loaded,), whole = self._programs, cache_shape(self._manifest, cache, self._batch, slots)
+        holders, dtype = loaded.consumers[cache.past], self._dtype(cache.past)
+        shapes = {rank: piece_shape(cache.past, whole, holders[rank])[1:] for rank in holders.keys() & loaded.ranks}
+        return ShardedTensor(
+            holders, {rank: _untouched_zeros((self._places, *it), dtype) for rank, it in shapes.items()}
+        )
+
+
+def _untouched_zeros(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """Returns zeros whose pages exist once they are written. NumPy's own would be huge pages, which span many rows."""
+    memory = mmap.mmap(-1, max(math.prod(shape) * dtype.itemsize, 1), mmap.MAP_PRIVATE)
+    if sys.platform == "linux" and shape[0] > 1:
+        with suppress(OSError):  # the kernel may have no huge pages
+            memory.madvise(mmap.MADV_NOHUGEPAGE)
+    return np.frombuffer(memory, dtype, math.prod(shape)).reshape(shape)

@@ -86,6 +86,8 @@ def ties(node: Node) -> Iterator[Tie]:
 def _ties(node: Node, shapes: list[Shape]) -> Iterator[Tie]:
     if node.op in BROADCASTING:
         yield from _broadcast_ties(shapes)
+    elif node.op in ("SkipLayerNormalization", "SkipSimplifiedLayerNormalization"):
+        yield from _broadcast_ties(shapes[:2])
     elif node.op in ("Concat", "QLinearConcat"):
         first, *others = joined_shapes(node)
         kept = [dim for dim in range(len(first)) if dim != node.attrs["axis"] % len(first)]

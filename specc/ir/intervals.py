@@ -9,6 +9,7 @@ from onnx import numpy_helper
 
 from specc.ir.graph import FLOATS, Graph, Node, Value
 from specc.ir.schema import CASTING, MOVING
+from specc.layout.size import product, quotient
 from specc.source.constant import Array, limits_of, numpy_type
 
 Interval = tuple[float, float]  # it holds zero and all of a tensor's numbers; NaN is no number
@@ -74,6 +75,8 @@ class Intervals:
         if node.op == "Div":
             is_share = self.of(node.input(0))[0] == 0 and self._is_total_of(node.input(1), node.input(0))
             return (0, 1) if is_share else UNBOUNDED
+        if node.op == "ReduceSum":
+            return self._of_sum(node.input(), node.output())
         is_scatter = node.op.startswith("Scatter") and node.attrs.get("reduction", "none") == "none"
         if not (node.op in CHOOSING or node.op in _ARITHMETIC or is_scatter):
             return UNBOUNDED
@@ -88,6 +91,13 @@ class Intervals:
         else:
             ends = [end for pair in bounds for end in pair]
         return min(ends), max(ends)
+
+    def _of_sum(self, terms: Value, total: Value) -> Interval:
+        count = quotient(product(terms.dims), product(total.dims))
+        if terms.sizes is None or total.sizes is None or not isinstance(count, int) or not count:
+            return UNBOUNDED
+        low, high = self.of(terms)
+        return low * count, high * count
 
     def _is_total_of(self, total: Value, terms: Value) -> bool:
         """Tells whether `total` is a sum along the rows of `terms`, perhaps raised to keep it from zero."""

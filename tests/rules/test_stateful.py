@@ -86,3 +86,30 @@ def test_a_function_does_not_replace_onnxruntime_s_operator():
     source.functions.append(onnx.parser.parse_function(text))
     (rank, _) = split(source, 2, {"x": values((2, 4, 3), np.float32)}, x=[None, "d", None]).ranks
     assert [node.op_type for node in rank.graph.node] == ["CausalConvWithState"]
+
+
+@pytest.mark.parametrize("options", [{"tp": 2}, {"dp": 2}])
+def test_packed_attention_without_a_bias_is_split(options):
+    source = model(
+        "g (float[b,s,8] x) => (float[b,s,8] y) { a = com.microsoft.Attention<num_heads=2>(x, w) y = MatMul(a, wo) }",
+        w=(8, 24),
+        wo=(8, 8),
+    )
+    assert sum(shard(source, feeds_for(source, LENGTHS), **options).collectives.values()) == ("tp" in options)
+
+
+def test_experts_that_all_run_share_one_sum():
+    """Each one's share is a sum over the places that the router gave it, as mobius writes it."""
+    expert = """h{0} = MatMul(x, up{0}) e{0} = MatMul(h{0}, down{0}) is{0} = Equal(chosen, n{0})
+        f{0} = Cast<to=1>(is{0}) m{0} = Mul(shares, f{0}) s{0} = ReduceSum(m{0}, last) y{0} = Mul(e{0}, s{0})"""
+    source = model(
+        f"""g (float[b,s,8] x, float[b,s,2] scores) => (float[b,s,8] y) {{
+            p = Softmax(scores) shares, chosen = TopK(p, two)
+            {expert.format(0)} {expert.format(1)} y = Add(y0, y1) }}""",
+        **dict.fromkeys(["up0", "up1", "down0", "down1"], (8, 8)),
+        n0=0,
+        n1=1,
+        two=[2],
+        last=[-1],
+    )
+    assert shard(source, feeds_for(source, LENGTHS), tp=2).collectives == {"AllReduce": 1}

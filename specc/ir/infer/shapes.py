@@ -55,7 +55,9 @@ def symbolic_shapes(node: Node) -> Sequence[PartialShape]:
     if any(value.sizes is None for value in node.operands):
         return []
     try:
-        if (node.domain, node.op) == ("", "Attention") and node.has_input(4):  # onnxruntime's has other operands
+        if node.op == "Attention" and node.domain:  # onnxruntime's has other operands than ONNX's
+            return _projected_attention(node)
+        if node.op == "Attention" and node.has_input(4):
             return _cached_attention(node)
         return [infer(node)] if infer else _SEVERAL_SHAPES[node.op](node) if node.op in _SEVERAL_SHAPES else []
     except UnsupportedError:
@@ -272,6 +274,16 @@ def _cached_attention(node: Node) -> list[PartialShape]:
     query, caches, new = node.input().dims, [node.input(4).dims, node.input(5).dims], node.input(1).dims[-2]
     width = caches[1][3] * (node.attrs["q_num_heads"] if len(query) == 3 else 1)
     return [[*query[:-1], width], *([batch, heads, past + new, size] for batch, heads, past, size in caches)]
+
+
+def _projected_attention(node: Node) -> list[PartialShape]:
+    """onnxruntime's inference reads the result's width from the bias, and gives no shape without one."""
+    (batch, tokens, _), packed = node.input().dims, node.input(1).dims[1]
+    width = (node.attrs.get("qkv_hidden_sizes") or [floor_divide(packed, 3)])[-1]
+    if not node.has_input(4) or node.attrs.get("past_present_share_buffer"):
+        return [[batch, tokens, width]]
+    *outer, past, size = node.input(4).dims
+    return [[batch, tokens, width], [*outer, past + tokens, size]]
 
 
 def _multi_head_attention(node: Node) -> list[PartialShape]:

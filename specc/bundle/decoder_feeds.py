@@ -29,7 +29,7 @@ def source_feeds(manifest: Bundle, tokens: Array, cached: int) -> dict[str, Arra
 def embedding_feeds(manifest: Bundle, width: int, rows: Sequence[tuple[Mapping[str, Array], int]]) -> dict[str, Array]:
     """Returns the embeddings of `width` tokens, if the decoder takes any.
 
-    Each row has its text's inputs and its count of cached tokens. A token that the caller gave no embedding for gets zeros.
+    Each row has its text's inputs and its count of cached tokens. A token that was given no embedding gets zeros.
     """
     if not (name := manifest.decoder.embeddings):
         return {}

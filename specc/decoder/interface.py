@@ -9,8 +9,8 @@ from specc.errors import SpeccError, some
 from specc.ir.graph import FLOATS, INDEX_TYPES, Graph, Value
 from specc.ir.roles import role_of
 from specc.layout.size import Size, Symbol, as_size, evaluate, symbols
-from specc.passes.join.model import DECODER_KEY
 from specc.schemas.bundle_pb2 import Decoder
+from specc.source.model import DECODER_KEY
 
 _COSINES = 7  # among GroupQueryAttention's operands
 
@@ -29,9 +29,8 @@ def interface_of(graph: Graph) -> Decoder | None:
 
 def _noted(graph: Graph) -> Decoder:
     """Returns what the joining of several graphs has noted in the model."""
-    text = next((entry.value for entry in graph.source.proto.metadata_props if entry.key == DECODER_KEY), "{}")
     try:
-        noted = json_format.Parse(text, Decoder(), ignore_unknown_fields=True)
+        noted = json_format.Parse(graph.source.notes or "{}", Decoder(), ignore_unknown_fields=True)
     except json_format.ParseError:
         raise SpeccError(f'its metadata "{DECODER_KEY}" is damaged') from None
     inputs = [value.name for value in graph.inputs]  # `--fix` may have taken some

@@ -14,10 +14,12 @@ from specc.passes.canonicalise.lengths import forget_branch_shapes, spell_out_le
 from specc.passes.canonicalise.loops import unroll_short_loops
 from specc.passes.canonicalise.masks import look_up_masks_by_row
 from specc.passes.canonicalise.packed_qkv import split_packed_qkv
+from specc.passes.canonicalise.rows import free_rows
 from specc.passes.canonicalise.sequences import resolve_sequences
 from specc.passes.canonicalise.slices import simplify_slices
 from specc.passes.fold import fold_constants, infer_shapes, remove_dead_nodes
 from specc.passes.inline import inline_branches, inline_functions
+from specc.passes.opset import raise_joined_opset
 from specc.passes.pipeline import Pass, dump, run_passes
 from specc.source.folder import DECODER
 from specc.source.model import ModelLike, Source, open_graphs
@@ -33,8 +35,10 @@ LOADING: Sequence[Pass] = (
     simplify_slices,
     spell_out_lengths,
     look_up_masks_by_row,
+    free_rows,
     fold_constants,
     remove_dead_nodes,
+    raise_joined_opset,
 )
 
 # For a rank's graph, which was made from one that had been through the others.

@@ -22,6 +22,7 @@ from specc.passes.decompose.registry import register
 from specc.passes.rewrite import Editor, RewriteRule, input_names, rewrite
 
 # These matter only to 8-bit floats, which older opsets refuse anyway.
+_ALLOWZERO_OPSET = 14
 _IRRELEVANT = frozenset(["saturate", "round_mode"])
 
 # Values that came to an attribute later than the attribute itself.
@@ -53,6 +54,15 @@ def change_opset(graph: Graph, opset: int) -> None:
 
     rewrite(graph, rule, opsets := graph.opsets | {"": opset})
     graph.opsets = opsets
+
+
+def raise_joined_opset(graph: Graph) -> None:
+    """Gives a joined model an opset in which a Reshape can say plainly that a symbolic length may be 0.
+
+    In an older one, the ranks' graphs would hide their lengths from the passes that make the step.
+    """
+    if graph.source.notes is not None and graph.opsets[""] < _ALLOWZERO_OPSET:
+        change_opset(graph, _ALLOWZERO_OPSET)
 
 
 def convert(emit: Editor, node: Node, inputs: Sequence[str] | None = None, **changes: Any) -> list[str]:

@@ -24,6 +24,8 @@ from specc.source.walk import node_tensors
 
 ModelLike = PathLike | onnx.ModelProto
 
+DECODER_KEY = "specc.decoder"  # the metadata of a model that was joined from several graphs
+
 _LFS_POINTER = b"version https://git-lfs"
 # A name's ending is often wrong or, in a cache, missing. The binary form starts with a control character.
 _TEXT = re.compile(rb"(?![\s\S]{0,255}[\x00-\x08\x0e-\x1f])(?:\xef\xbb\xbf)?(?:\s|#.*)*+(.?)")
@@ -47,6 +49,11 @@ class Source:
     def folder(self) -> Path | None:
         """What the locations of external data are relative to."""
         return self.path.parent if self.path else None
+
+    @property
+    def notes(self) -> str | None:
+        """What joining has noted in the model, or `None` if it was never joined."""
+        return next((entry.value for entry in self.proto.metadata_props if entry.key == DECODER_KEY), None)
 
     @cached_property
     def seeded(self) -> onnx.ModelProto:

@@ -36,6 +36,7 @@ _FLIPPED = 0.1  # how far logits may move where dynamic quantisation rounds some
 _STEPS, _STEPS_AT_A_LANDMARK = 20, 4  # of one token each
 _SINGLE_CALLS = 4  # of a source that takes one token at a time. It runs its encoder again in each.
 _MOST_SINGLE_CALLS = 12
+_SPECIAL_TOKENS = 4  # the lowest ids. Some decoders pass over a padding token only in a text that they read whole.
 _ENCODED_TOKENS, _EMBEDDED_TOKENS = 37, 5
 
 
@@ -47,7 +48,7 @@ class Expected(NamedTuple):
 
 
 class Texts(NamedTuple):
-    """Rows of tokens, and for each what else it has: the inputs of an encoder, or the embeddings of its first tokens."""
+    """Rows of tokens, and what else each has: the inputs of an encoder, or the embeddings of its first tokens."""
 
     tokens: Array
     inputs: Sequence[Mapping[str, Array]]
@@ -101,7 +102,8 @@ class StepReference:
     def _random(
         self, random: np.random.Generator, inputs: Sequence[Mapping[str, Array]], length: int, vocabulary: int
     ) -> Texts:
-        tokens = random.integers(vocabulary, size=(len(inputs), length))
+        has_two_graphs = self._uncached is not None and vocabulary > _SPECIAL_TOKENS
+        tokens = random.integers(_SPECIAL_TOKENS * has_two_graphs, vocabulary, size=(len(inputs), length))
         if (name := self._manifest.decoder.embeddings) and not self._manifest.decoder.encoder.inputs:
             tensor, tokens[:, :_EMBEDDED_TOKENS] = tensor_named(self._manifest.inputs, name), -1
             shape = _EMBEDDED_TOKENS, tensor.shape[2].size

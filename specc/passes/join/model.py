@@ -25,9 +25,7 @@ from specc.passes.join.merged import branch_of, cross_attention_part, switching_
 from specc.schemas.bundle_pb2 import Decoder
 from specc.source.constant import numpy_type
 from specc.source.folder import DECODER, EMBEDDING, ENCODER, FIRST_DECODER
-from specc.source.model import ModelLike, Source, open_graphs
-
-DECODER_KEY = "specc.decoder"
+from specc.source.model import DECODER_KEY, ModelLike, Source, open_graphs
 
 _ENCODED = "encoder_hidden_states"
 _OF_THE_ENCODER = re.compile(r"^past.*(encoder|cross)")

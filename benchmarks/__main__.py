@@ -12,6 +12,7 @@ BENCHMARKS = [
     "scale",
     "run_time",
     "generation",
+    "encoder_decoders",
     "training",
     "padding",
     "search",

@@ -129,9 +129,10 @@ def logits_of(source, tokens):
     for each in proto.graph.input:
         kind = each.type.tensor_type
         dtype, dims = helper.tensor_dtype_to_np_dtype(kind.elem_type), [dim.dim_value for dim in kind.shape.dim]
-        feeds[each.name] = (
-            np.array([given[each.name]], dtype) if each.name in given else np.zeros((1, dims[1], 0, dims[3]), dtype)
-        )
+        if each.name in given:
+            feeds[each.name] = np.tile(np.array(given[each.name], dtype), [*dims[:-2], 1, 1])
+        else:
+            feeds[each.name] = np.zeros((1, *dims[1:]), dtype)
     return session.run(["logits"], feeds)[0][0].astype(np.float64)
 
 

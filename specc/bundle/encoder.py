@@ -5,7 +5,6 @@ import copy
 from specc.bundle.layouts import port_of
 from specc.bundle.ports import declared_tensor
 from specc.decoder.encoder import sides_of
-from specc.errors import SpeccError
 from specc.ir.names import fresh
 from specc.lower.names import LocalNames
 from specc.lower.rank import RankModel
@@ -38,11 +37,10 @@ class EncoderWriter:
         for value, layout, _ in (held for held in self._held if held in model.held):
             entry.encodings.append(port_of(self._names[value, layout], value.dims, layout, rank))
         for position, values in enumerate(model.transfers):
-            of_encoder, of_step = (not side.isdisjoint(values) for side in self._sides)
-            if of_encoder and of_step:
-                raise SpeccError("its plan sums a tensor of its encoder together with one of its steps")
-            entry.encoder_transfers.extend([position] * of_encoder)
-            entry.step_transfers.extend([position] * of_step)
+            if not self._sides.encoder.isdisjoint(values):
+                entry.encoder_transfers.append(position)
+            elif not self._sides.step.isdisjoint(values):
+                entry.step_transfers.append(position)
 
 
 def encoder_manifest(manifest: Bundle) -> Bundle:

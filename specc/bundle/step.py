@@ -1,12 +1,13 @@
 """The manifest of a decoder's bundle once its ranks are rewritten as the step."""
 
 import copy
+import math
 from collections.abc import Iterable, Mapping
 from functools import partial
 from pathlib import Path
 
 from specc.bundle.encoder import decoder_manifest, encoded_length
-from specc.bundle.ports import tensor_named
+from specc.bundle.ports import part_of, tensor_named
 from specc.bundle.read import rank_source
 from specc.decoder.encoder import drop_encoder, keep_encoder
 from specc.decoder.span import Column
@@ -47,7 +48,13 @@ def step_manifest(manifest: Bundle, longest: int) -> Bundle:
 def widen_caches(step: Bundle, found: Iterable[Mapping[str, int]]) -> None:
     """Gives the caches the features that `cache_widths` has found in some ranks' graphs."""
     for name, width in (item for widths in found for item in widths.items()):
-        tensor_named(step.inputs, name).shape[-1].size = width
+        tensor_named(step.inputs, name).shape[-1].size = width * feature_pieces(step, name)
+
+
+def feature_pieces(manifest: Bundle, cache: str) -> int:
+    """Returns into how many pieces the ranks cut each head of a cache, as they may if they outnumber the heads."""
+    port = next(port for rank in manifest.ranks for port in rank.inputs if port.name == cache)
+    return math.prod(share.pieces for shares in part_of(port)[-1:] for share in shares)
 
 
 def _check_encodings(manifest: Bundle) -> None:

@@ -3,8 +3,7 @@
 import json
 import re
 import shutil
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import xxhash
@@ -24,7 +23,7 @@ from specc.gc_pause import gc_paused
 from specc.ir.graph import Value
 from specc.ir.infer.shapes import may_copy
 from specc.ir.inputs import names_of
-from specc.lower.names import local_names
+from specc.lower.names import LocalNames, local_names
 from specc.lower.rank import rank_models
 from specc.lower.weights import WeightGroups
 from specc.passes.load import load_graph
@@ -57,13 +56,10 @@ def write_bundle(plan: Plan, path: PathLike, text_files: Mapping[str, Path] | No
 def write_graphs(plan: Plan, save: Callable[[str, bytes], object]) -> tuple[Bundle, WeightGroups]:
     """All that does not take reading the weights. `save` is given each file's name and content."""
     names, weight_groups, manifest = local_names(plan), WeightGroups(plan), _manifest(plan)
-    encoder = None
-    with _noting_obstacle(manifest.decoder):
-        encoder = EncoderWriter(plan, names, manifest.decoder) if manifest.decoder.encoder.inputs else None
+    encoder = _encoder_writer(plan, names, manifest.decoder)
     for rank, model in enumerate(rank_models(plan, names, weight_groups)):
         if encoder:
-            with _noting_obstacle(manifest.decoder):
-                encoder.add(rank, model)
+            encoder.add(rank, model)
         entry = manifest.ranks.add(model=f"rank{rank}.onnx", stage=plan.stage_axis.coordinate(rank))
         entry.inputs.extend(port_of(value.name, value.dims, plan.inputs[value], rank) for value in model.inputs)
         entry.outputs.extend(port_of(value.name, value.dims, layout, rank) for value, layout, _ in model.outputs)
@@ -75,13 +71,12 @@ def write_graphs(plan: Plan, save: Callable[[str, bytes], object]) -> tuple[Bund
     return manifest, weight_groups
 
 
-@contextmanager
-def _noting_obstacle(decoder: Decoder) -> Iterator[None]:
-    """A bundle that cannot generate still runs, so the reason is kept for `generate` to tell."""
+def _encoder_writer(plan: Plan, names: LocalNames, decoder: Decoder) -> EncoderWriter | None:
     try:
-        yield
-    except SpeccError as error:
+        return EncoderWriter(plan, names, decoder) if decoder.encoder.inputs else None
+    except SpeccError as error:  # a bundle that cannot generate still runs
         decoder.obstacle = error.message
+        return None
 
 
 def _manifest(plan: Plan) -> Bundle:

@@ -196,6 +196,7 @@ class _Fuser:
         seen, biases = np.ones(self._longest, bool), list[Array]()
         for mask in masks:
             found = self._last_row(mask.value)
+            found = found[:1] if found.ndim == 4 and (found == found[:1]).all() else found  # of a fixed batch
             rows = found.reshape(-1, *found.shape[-1:] or [1])
             shown = rows != mask.hides if mask.hides is not None else ~(rows <= np.float64(_HIDING / mask.scale))
             if rows.shape[1] not in (1, self._longest) or (shown != shown[0]).any():

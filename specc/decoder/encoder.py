@@ -5,11 +5,13 @@ results that the steps read, such as the keys and values of each cross-attention
 """
 
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
 
 from specc.decoder.inputs import DecoderInputs
+from specc.decoder.interface import interface_of
 from specc.errors import SpeccError
 from specc.ir.batch import depends_on
 from specc.ir.graph import Graph, Node, Value
@@ -42,6 +44,14 @@ def sides_of(graph: Graph, decoder: Decoder) -> Sides:
         if not given.isdisjoint(rowless):
             raise SpeccError(f'its input "{min(it.name for it in given & rowless)}" has no row for each text')
         step |= rowless
+
+
+def encoder_values(graph: Graph) -> set[Value]:
+    """Returns the values that only the encoder computes, if the model has one and can generate."""
+    decoder = interface_of(graph) if graph.source.notes is not None else None
+    with suppress(SpeccError):
+        return sides_of(graph, decoder).encoder if decoder and decoder.encoder.inputs else set()
+    return set()
 
 
 def _spread(graph: Graph, values: set[Value]) -> set[Value]:

@@ -110,7 +110,9 @@ class Interface:
     def _refuse_others(self) -> None:
         switches = [flag_text("--fix", f"{it.name}=true") for it in self.manifest.inputs if _is_switch(it)]
         fixes = (
-            [f"if a switch turns its cache on, compile its folder, or give {' '.join(switches)}"] if switches else []
+            [f"if a switch turns its cache on, compile it with {' '.join(switches)}, or compile its folder"]
+            if switches
+            else []
         )
         if self.decoder.obstacle:
             raise SpeccError(f"cannot generate from this decoder: {self.decoder.obstacle}", *fixes, place=self.place)

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import NamedTuple
 
+from specc.decoder.encoder import encoder_values
 from specc.errors import Faults
 from specc.ir.collectives import EVERY_COLLECTIVE
 from specc.ir.graph import Graph
@@ -88,7 +89,7 @@ def _schedule(plan: Plan, context: _Context) -> Plan:
 
 
 def _bucket_reductions(plan: Plan, _: _Context) -> Plan:
-    return replace(plan, actions=bucket_reductions(plan.actions))
+    return replace(plan, actions=bucket_reductions(plan.actions, encoder_values(plan.graph)))
 
 
 _STEPS = {

@@ -5,6 +5,7 @@ ranks had, and only a difference that remains is that node's own.
 """
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,10 +16,12 @@ from onnx import helper
 
 from specc.bundle.layouts import restore_layout
 from specc.bundle.read import read_graph, read_record
+from specc.bundle.record.tables import TableReader
 from specc.errors import SpeccError
 from specc.layout.cut import fit, held_indices
 from specc.layout.layout import Layout, slice_of
 from specc.layout.mesh import Mesh, group
+from specc.layout.size import evaluate, product
 from specc.runtime.backend import Backend, HostValue
 from specc.runtime.backends.arithmetic import reduced
 from specc.runtime.backends.local import LocalCommunicator, LocalJob
@@ -29,7 +32,7 @@ from specc.runtime.loaded import LoadedProgram
 from specc.runtime.schedule import Exposed, Program
 from specc.runtime.segments import open_bundle
 from specc.schemas.plan_pb2 import Holding
-from specc.source.constant import Constant, numpy_type, onnx_type
+from specc.source.constant import Constant, numpy_type, onnx_type, stored_bytes
 from specc.source.model import Source
 from specc.source.walk import read_names
 from specc.verification.caches import blanked
@@ -46,6 +49,7 @@ from specc.verification.equal import (
 from specc.verification.reference import Reference
 
 _INNER_ROUNDINGS = 16  # how many times the effect of one rounding an inner tensor may be off by
+_MOST_KEPT_BYTES = 1 << 30  # of both sides together
 
 # Weights stay `Constant`s until they are compared, so that only one is in memory.
 _Values = Mapping[str, HostValue | Constant]
@@ -72,7 +76,10 @@ class Divergence:
 
 
 class InnerTensors:
-    """Runs both sides again, keeping every intermediate tensor. Raises `SpeccError` where that cannot be done."""
+    """Runs both sides again, keeping the intermediate tensors. Raises `SpeccError` where that cannot be done.
+
+    If they would take too much memory, the largest are left out, and are judged by the tensors that follow from them.
+    """
 
     def __init__(
         self, program: Program, source: Source, feeds: Mapping[str, HostValue], settings: Settings, edit: Edit
@@ -83,7 +90,10 @@ class InnerTensors:
         self._folder, self._feeds, self._edit = program.folder, feeds, edit
         self._model = source.seeded
         self._producers = {name: node for node in self._model.graph.node for name in node.output if name}
-        reference = Reference(source, self._manifest, settings, self._producers)
+        self._dropped = self._too_large()
+        reference = Reference(
+            source, self._manifest, settings, (it for it in self._producers if it not in self._dropped)
+        )
         run = reference.run(feeds)
         self._is_widened = run.is_widened
         self._held = self._run_package(self._exposed) if self._exposed else self._run_ranks({})
@@ -100,6 +110,16 @@ class InnerTensors:
 
     def __len__(self) -> int:
         return len(self._holdings)
+
+    def _too_large(self) -> set[str]:
+        shapes, copies = TableReader(self._record).shapes, 1 + len(self._manifest.ranks)
+        made = (it for it in self._record.values if it.name in self._producers and it.HasField("shape") and it.dtype)
+        sizes = sorted(
+            (stored_bytes(it.dtype, evaluate(product(shapes[it.shape]), self._lengths)), it.name) for it in made
+        )
+        totals = itertools.accumulate(size * copies for size, _ in sizes)
+        outputs = {tensor.name for tensor in self._manifest.outputs}
+        return {name for (_, name), total in zip(sizes, totals, strict=True) if total > _MOST_KEPT_BYTES} - outputs
 
     def _as_declared(self, name: str, value: HostValue) -> HostValue:
         return value.astype(numpy_type(onnx.TensorProto.BFLOAT16)) if name in self._narrow else value
@@ -133,7 +153,7 @@ class InnerTensors:
 
     def _run_ranks(self, replaced: Mapping[int, dict[str, HostValue]]) -> dict[int, _Values]:
         """Every rank's tensors, with some of them `replaced` as soon as they are made."""
-        kept = {holding.local_name for holding in self._record.holdings}
+        kept = {holding.local_name for holding in self._record.holdings if holding.value not in self._dropped}
         program = open_bundle(
             self._folder, kept, fed=self._feeds.keys(), replaced=replaced, in_float32=self._is_widened
         )

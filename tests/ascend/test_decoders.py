@@ -19,7 +19,7 @@ from specc.cli import main
 from specc.schemas.bundle_pb2 import Port
 from tests.ascend.helpers import SOC, assert_released, build_quickly, calls, compiled, model, ops
 from tests.ascend.stand_ins.models import shape
-from tests.decoders import DEPTH, PROMPTS, VOCABULARY, assert_greedy, grouped, in_float16, plain
+from tests.decoders import DEPTH, PROMPTS, VOCABULARY, assert_greedy, edited, grouped, in_float16, plain
 from tests.release.test_second_release import DECODER, KEPT, PROMPT
 from tests.runtime.bundles import edit_manifest
 
@@ -103,7 +103,8 @@ def test_a_token_takes_one_wait_and_no_allocation(npus, tmp_path, capfd, monkeyp
     queued = {"aclmdlExecuteAsync": 6, "HcclAllReduce": 5, "aclrtMemcpyAsync": 4}
     copied = {
         "aclrtMemcpy": 4,
-        "copied 8": 2,
+        "copied 8": 1,
+        "copied 16": 1,
         f"copied {31 * 4}": 1,
         f"copied {31 * 8}": 1,
     }  # token and span; candidates
@@ -207,7 +208,7 @@ def test_other_attention_keeps_its_own_cache(tmp_path):
 @pytest.mark.parametrize(
     ("source", "options", "expected"),
     [
-        (plain(has_positions=False), {}, "position_ids"),
+        (edited(plain(has_positions=False), "s0 = Sin(scaled0)"), {}, "position_ids"),
         (grouped(), {"max_length": 513}, "positions for 512 tokens"),
         (plain(), {"max_length": 10**12}, "1048576 tokens at most"),
         (grouped(), {"max_length": 1}, "2 tokens or more"),

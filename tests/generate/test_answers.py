@@ -76,11 +76,16 @@ def test_a_switch_beyond_what_verify_can_read_is_unproved(tmp_path, monkeypatch)
 
 
 @pytest.mark.parametrize("make", [by_mask, by_positions])
-def test_a_package_must_end_before_the_switch(tmp_path, make):
-    with pytest.raises(specc.SpeccError, match="give --max-length 140 or less"):
-        compiled(tmp_path, make(), max_length=141)
-    with specc.Generator(compiled(tmp_path, source := make(), max_length=140).path) as generator:
-        assert_greedy(source, [TEXT[:130]], generator.generate(TEXT[:130], max_new_tokens=10).tokens)
+def test_a_package_follows_the_switch(tmp_path, make):
+    package, prompts = compiled(tmp_path, source := make(), max_length=170), [TEXT[:136], TEXT[:150], TEXT[:5]]
+    assert not package.on_host
+    with specc.Generator(package.path) as generator:
+        assert_each_token_is_the_source_s(source, prompts, generator.generate(prompts, max_new_tokens=10).tokens)
+
+
+def test_a_package_must_end_before_dynamic_scaling_starts(tmp_path):
+    with pytest.raises(specc.SpeccError, match=r"give --max-length 1\d\d or less"):
+        compiled(tmp_path, dynamically(), max_length=170)
 
 
 def chunked():

@@ -60,8 +60,8 @@ def test_what_only_looks_like_a_norm_stays(tmp_path):
 
 UNFUSABLE = {
     "clipped scores": ("high = Greater(scaled0, most)  s0 = Where(high, most, scaled0)", {"most": np.float32(7)}),
-    "a finite bias far back": (
-        "far = Greater(ago, reach)  lowered = Where(far, less, nothing)  s0 = Add(scaled0, lowered)",
+    "a finite bias from some place on": (
+        "far = Greater(slots, reach)  lowered = Where(far, less, nothing)  s0 = Add(scaled0, lowered)",
         {"reach": 40, "less": np.float32(-2)},
     ),
     "chunks": ("own = Div(column, size)  theirs = Div(slots, size)  near = Equal(own, theirs)", {"size": 73}),
@@ -78,6 +78,13 @@ def test_attention_that_a_trial_could_not_tell_from_plain_stays(tmp_path, name):
     with pytest.raises(UnsupportedError):
         as_step(tmp_path, source := edited(plain(), text, **constants))
     assert_generates(tmp_path, source, [LONG[:76], PROMPTS[0]])
+
+
+def test_a_bias_by_distance_is_fused(tmp_path):
+    text = "far = Greater(ago, reach)  lowered = Where(far, less, nothing)  s0 = Add(scaled0, lowered)"
+    source = edited(plain(), text, reach=40, less=np.float32(-2))
+    assert operators(as_step(tmp_path, source))["GroupQueryAttention"] == 2
+    assert_generates(tmp_path, source, [LONG[:76], PROMPTS[0], LONG[:140]])
 
 
 def test_the_head_sees_one_position_however_it_is_spelt(tmp_path):

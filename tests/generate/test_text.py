@@ -86,7 +86,7 @@ def test_a_seed_gives_the_same_tokens_on_any_plan(tmp_path):
         (["--prompt", "w1", "--chat"], 1, "no chat template"),
         (["--prompt", "w1", "--top-p", "1.5"], 2, "top_p must be"),
         (["--prompt", "w1", "--setting", "min_q=0.1"], 2, 'nearest: "min_p"'),
-        (["--prompt", "w1", "--setting", "num_beams=2"], 2, "num_beams is 2, which specc cannot carry out"),
+        (["--prompt", "w1", "--setting", "num_beam_groups=2"], 2, "num_beam_groups is 2, which specc cannot carry out"),
         (["--prompt", "w1", "--tokenizer", "nowhere"], 1, "nowhere"),
     ],
 )

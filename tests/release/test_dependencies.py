@@ -10,7 +10,8 @@ from packaging.requirements import Requirement
 ROOT = Path(__file__).parents[2]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 EXTRAS = PROJECT["optional-dependencies"]
-REQUIREMENTS = [Requirement(each) for each in PROJECT["dependencies"] + EXTRAS["hub"] + EXTRAS["mpi"] + EXTRAS["text"]]
+REQUIREMENTS = [Requirement(each) for each in PROJECT["dependencies"]]
+REQUIREMENTS += [Requirement(each) for extra in ("audio", "hub", "mpi", "text") for each in EXTRAS[extra]]
 MODULES = {"protobuf": "google", "pyyaml": "yaml"}
 PROGRAMS = {"mpich"}  # gives mpiexec and the library that mpi4py loads
 

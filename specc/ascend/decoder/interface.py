@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from specc.ascend.decoder.cache import SLOT_AXIS, SWAPPED, padded_features
 from specc.bundle.decoder_feeds import cache_shape
 from specc.bundle.ports import tensor_named, unit_of
+from specc.bundle.step import feature_pieces
 from specc.errors import SpeccError, UnsupportedError, UsageError
 from specc.ir.names import fresh
 from specc.runtime.feeds import named_lengths
@@ -94,6 +95,7 @@ def _stored_cache(step: Bundle, cache: Decoder.Cache) -> Tensor:
     if len(shape) != len(SWAPPED) or cache.axis != SWAPPED[SLOT_AXIS] or not (shape[1] and shape[3]):
         raise UnsupportedError(f'its cache "{cache.past}" is not [batch, heads, tokens, features]')
     ports = [port for rank in step.ranks for port in rank.inputs if port.name == cache.past]
-    sizes = step.decoder.longest, shape[1], padded_features(dtype, shape[1], shape[3], ports)
+    pieces = feature_pieces(step, cache.past)
+    sizes = step.decoder.longest, shape[1], padded_features(dtype, shape[1], shape[3] // pieces, ports) * pieces
     batch = tensor_named(step.inputs, step.decoder.tokens).shape[0]
     return Tensor(name=cache.past, dtype=dtype, shape=[batch, *(Tensor.Length(size=size) for size in sizes)])

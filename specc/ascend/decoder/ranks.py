@@ -12,7 +12,7 @@ from specc.ascend.decoder.step import static_step_passes
 from specc.ascend.legalise.ranks import Ranks
 from specc.bundle.decoder_feeds import cache_shape
 from specc.bundle.ports import tensor_named
-from specc.bundle.step import read_decoder, step_manifest, widen_caches
+from specc.bundle.step import feature_pieces, read_decoder, step_manifest, widen_caches
 from specc.decoder.inputs import DecoderInputs
 from specc.decoder.padding import padding_obstacle
 from specc.decoder.step import cache_widths, make_step
@@ -109,8 +109,9 @@ class _StepRanks(Ranks):
         for cache in (
             cache for cache in self._step.decoder.caches if cache.past in graph.values and not cache.is_replaced
         ):
+            pieces, features = feature_pieces(self._step, cache.past), cache_shape(self._step, cache, 0, 0)[3]
             padded = tensor_named(self.manifest.inputs, cache.past).shape[3].size
-            take_stored(graph, graph.values[cache.past], cache_shape(self._step, cache, 0, 0)[3], padded)
+            take_stored(graph, graph.values[cache.past], features // pieces, padded // pieces)
 
 
 def _check_attention(graph: Graph) -> None:

@@ -22,11 +22,13 @@ _SMALLEST_WEIGHT = 1024  # bytes. Smaller tensors are shapes and scales, or are 
 
 
 class Composer:
-    """Builds a model from parts whose external data lies in `folder`. No part gets one of the `reserved` names."""
+    """Builds a model from parts whose external data lies in `folder`. The `main` part keeps all its names."""
 
-    def __init__(self, parts: Sequence[onnx.ModelProto], folder: Path, reserved: Iterable[str]) -> None:
+    def __init__(self, main: onnx.ModelProto, others: Iterable[onnx.ModelProto], folder: Path) -> None:
+        parts = [main, *others]
         self.model = onnx.ModelProto(ir_version=max(part.ir_version for part in parts), producer_name="specc")
-        self.model.graph.name, self.taken = parts[0].graph.name, dict.fromkeys(reserved, 0)
+        self.model.graph.name, self.taken = main.graph.name, dict.fromkeys(names_in(main.graph), 0)
+        self._node_names = dict.fromkeys((node.name for node in all_nodes(main.graph.node)), 0)
         self._folder, self._weights = folder, dict[tuple[int, ...], list[str]]()
         self._tensors, self._digest = dict[str, TensorProto](), cache(self._digest_of)
         opsets = sorted((it.version, normal_domain(it.domain)) for part in parts for it in part.opset_import)
@@ -37,14 +39,14 @@ class Composer:
     def add(self, part: onnx.ModelProto, feeds: Mapping[str, str], scope: str | None) -> dict[str, str]:
         """Copies a part's nodes, and returns what each of its outputs is now called.
 
-        `feeds` has the tensor for each input. A name that is taken gets `scope` before it. The part without a scope
-        keeps its names, which must have been reserved.
+        `feeds` has the tensor for each input. A name that is taken gets `scope` before it, which is `None` for
+        the main part.
         """
         names = dict(feeds)
 
         def rename(name: str) -> str:
             if name not in names:
-                names[name] = name if scope is None else self._fresh(name, scope)
+                names[name] = name if scope is None else _unique(self.taken, name, scope)
             return names[name]
 
         stored = [(it, rename(it.name)) for it in part.graph.initializer if it.name not in feeds]
@@ -60,12 +62,9 @@ class Composer:
             self.model.graph.sparse_initializer.append(sparse)
             self.model.graph.sparse_initializer[-1].values.name = rename(sparse.values.name)
         for node in (renamed(node, rename) for node in part.graph.node):
-            node.name = self._fresh(node.name, scope) if node.name and scope else node.name
+            node.name = _unique(self._node_names, node.name, scope) if node.name and scope else node.name
             self.model.graph.node.append(node)
         return {info.name: rename(info.name) for info in part.graph.output}
-
-    def _fresh(self, name: str, scope: str) -> str:
-        return fresh(self.taken, f"/{scope}/{name.lstrip('/')}" if name in self.taken else name)
 
     def _twin(self, name: str) -> str | None:
         """Returns an earlier part's weight that has the same elements."""
@@ -84,10 +83,14 @@ class Composer:
         return digest.digest()
 
 
+def _unique(taken: dict[str, int], name: str, scope: str) -> str:
+    return fresh(taken, f"/{scope}/{name.lstrip('/')}" if name in taken else name)
+
+
 def names_in(graph: onnx.GraphProto) -> set[str]:
-    """Returns the names of a graph's tensors and nodes, with those of its subgraphs."""
+    """Returns the names of a graph's tensors, with those of its subgraphs."""
     graphs = [graph, *(body for node in all_nodes(graph.node) for body in subgraphs(node))]
-    named = (it.name for each in graphs for its in (each.input, each.initializer, each.node) for it in its)
+    named = (it.name for each in graphs for its in (each.input, each.initializer) for it in its)
     return {*named, *(name for each in graphs for node in each.node for name in node.output)}
 
 

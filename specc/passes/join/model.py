@@ -91,7 +91,7 @@ class _Joiner:
         step = pruned(step, (it.name for it in step.graph.output if _is_wanted(it.name)))
         self._open = {info.name: info for info in _required(step)}  # the decoder's inputs that nothing feeds yet
         self._feeds: dict[str, str] = {}
-        self._composer = Composer([step, *parts.values(), *filter(None, [first])], whole.folder, names_in(step.graph))
+        self._composer = Composer(step, [*parts.values(), *filter(None, [first])], whole.folder)
         self.model = self._composer.model
         if ENCODER in parts:
             self._add_encoder(parts[ENCODER], first)

@@ -1,10 +1,11 @@
 """Letting small reductions travel together, since each costs a latency however little it moves."""
 
 import dataclasses
-from collections.abc import Hashable, Sequence
+from collections.abc import Container, Hashable, Sequence
 from dataclasses import dataclass
 
 from specc.ir.collectives import Collective
+from specc.ir.graph import Value
 from specc.layout.size import evaluate, is_static, product
 from specc.plan.schedule.actions import Action, Compute, Reshard, ShardedValue
 from specc.source.constant import stored_bytes
@@ -20,8 +21,11 @@ class _Bucket:
     nbytes: int = 0
 
 
-def bucket_reductions(actions: Sequence[Action]) -> list[Action]:
-    """Moves each small AllReduce up behind an earlier one of the same group, if its operand exists by then."""
+def bucket_reductions(actions: Sequence[Action], of_encoder: Container[Value]) -> list[Action]:
+    """Moves each small AllReduce up behind an earlier one of the same group, if its operand exists by then.
+
+    The values `of_encoder` keep to themselves, since `generate` computes them in another call.
+    """
     program: list[list[Action]] = []
     made: dict[ShardedValue | None, int] = {}
     buckets: dict[Hashable, _Bucket] = {}
@@ -29,7 +33,15 @@ def bucket_reductions(actions: Sequence[Action]) -> list[Action]:
         position = len(program)
         if isinstance(action, Reshard) and 0 < (nbytes := _reduced_bytes(action)) <= _SMALL_BYTES:
             value, layout, stage = action.source
-            key = (action.route[0].axes, layout.reduction, value.dtype, action.partial_dtype, stage, action.phase)
+            key = (
+                action.route[0].axes,
+                layout.reduction,
+                value.dtype,
+                action.partial_dtype,
+                stage,
+                action.phase,
+                value in of_encoder,
+            )
             bucket = buckets.get(key)
             if bucket and made[action.source] < bucket.position and bucket.nbytes + nbytes <= _BUCKET_BYTES:
                 action, position = dataclasses.replace(action, joins=True), bucket.position

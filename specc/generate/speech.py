@@ -87,10 +87,11 @@ def _settings(text: Text, vocabulary: int) -> dict[str, Any]:
     tasks = {task: ids[word] for task in ("transcribe", "translate") if (word := f"<|{task}|>") in ids}
     languages = {word: token for word, token in ids.items() if ids[_START] < token < min(tasks.values(), default=0)}
     is_multilingual = vocabulary >= _SMALLEST_MULTILINGUAL
+    choices = {"lang_to_id": languages, "task_to_id": tasks, "task": "transcribe" if "transcribe" in tasks else None}
     return {
         "decoder_start_token_id": ids[_START],
         "eos_token_id": ids.get("<|endoftext|>"),
         "no_timestamps_token_id": ids.get("<|notimestamps|>"),
         "is_multilingual": is_multilingual,
-        **({"lang_to_id": languages, "task_to_id": tasks} if is_multilingual else {}),
+        **(choices if is_multilingual else {}),
     } | settings

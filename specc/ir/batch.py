@@ -26,6 +26,8 @@ _BATCH_DIMS: dict[str, dict[int, int]] = {
 # The operands that have a place for each cached and new key, and the first of the two caches.
 _KEYED = {("", "Attention"): ((3,), 4), (CONTRIB, "MultiHeadAttention"): ((4, 5), 6)}
 
+_KERNELS = {"Conv": 1, "ConvInteger": 1, "QLinearConv": 3}  # the operand that is the kernel
+
 
 class Tie(NamedTuple):
     """Two lengths that a node needs to be equal."""
@@ -95,8 +97,8 @@ def _ties(node: Node, shapes: list[Shape]) -> Iterator[Tie]:
     elif node.op == "MatMul":
         yield Tie(shapes[0][-1], shapes[1][-2:][0])
         yield from _broadcast_ties([shape[:-2] for shape in shapes])
-    elif node.op == "Conv":
-        yield Tie(shapes[0][1], shapes[1][1] * node.attrs.get("group", 1))
+    elif node.op in _KERNELS:
+        yield Tie(shapes[0][1], shapes[_KERNELS[node.op]][1] * node.attrs.get("group", 1))
     elif (places := _BATCH_DIMS.get(node.op)) and not node.attrs.get("state_window"):
         dims = {at: 0 if node.attrs.get("layout") else dim for at, dim in places.items() if node.has_input(at)}
         yield from itertools.starmap(Tie, itertools.pairwise(node.input(at).dims[dim] for at, dim in dims.items()))

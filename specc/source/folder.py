@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from specc.errors import SpeccError, UsageError, flag_text, nearest
+from specc.source.exporters import converting_commands
 
 # What transformers.js calls each type, and how the names of its files end.
 PLAIN = "fp32"
@@ -39,7 +40,12 @@ def choose_graphs(
         raise UsageError(f'there is no dtype "{dtype}"', nearest(dtype, DTYPE_SUFFIXES))
     visible = sorted(file for file in files if not any(part.startswith(".") for part in file.split("/")))
     if not (models := [file for file in visible if file.endswith(".onnx")]):
-        raise _no_model(visible, place, origin)
+        if any(file.endswith(".safetensors") for file in visible):
+            message = "this holds safetensors, which are weights without a graph; convert them to ONNX first"
+            raise SpeccError(
+                message, *converting_commands(settings("config.json"), origin, origin == place), place=place
+            )
+        raise SpeccError("this holds no .onnx file", place=place)
     if dtype is None and len(models) == 1:
         return {DECODER: models[0]}
     if dtype is None and DECODER in (named := _named_graphs(settings)) and all(it in models for it in named.values()):
@@ -94,15 +100,3 @@ def _with_roles(stems: Mapping[str, str]) -> GraphFiles:
     is_clear = main in _STEMS[DECODER] if chosen.keys() & {ENCODER, EMBEDDING} else not any(others)
     graphs = {role: stems[stem] for role, stem in chosen.items()}
     return graphs if is_clear and all(graphs.values()) else {}
-
-
-def _no_model(files: Sequence[str], place: str, origin: str) -> SpeccError:
-    if not any(file.endswith(".safetensors") for file in files):
-        return SpeccError("this holds no .onnx file", place=place)
-    builder = f"python -m onnxruntime_genai.models.builder {'-i' if origin == place else '-m'} {shlex.quote(origin)}"
-    return SpeccError(
-        "this holds safetensors, which are weights without a graph; convert them to ONNX first",
-        f"a decoder, after `pip install onnxruntime-genai torch transformers`: {builder} -p fp32 -e cpu -o onnx",
-        f"any other, after `pip install optimum-onnx`: optimum-cli export onnx --model {shlex.quote(origin)} onnx",
-        place=place,
-    )

@@ -1,5 +1,7 @@
 """MODEL may be a folder that holds one model."""
 
+import json
+
 import onnx
 import pytest
 
@@ -80,3 +82,18 @@ def test_verify_takes_the_type_that_was_compiled(tmp_path):
     assert list(specc.verify(specc.compile(folder, tmp_path / "bundle", tp=2, dtype="q4"), folder).outputs) == ["z"]
     with pytest.raises(specc.UsageError, match="this is one model"):
         specc.check(folder / "model.onnx", tp=2, dtype="q4")
+
+
+@pytest.mark.parametrize(
+    ("config", "command"),
+    [
+        ({"architectures": ["T5WithLMHeadModel"], "is_encoder_decoder": True}, "--task text2text-generation-with-past"),
+        ({"architectures": ["WhisperForConditionalGeneration"], "is_encoder_decoder": True}, "recognition-with-past"),
+        ({"architectures": ["BertForSequenceClassification"]}, "--task text-classification onnx$"),
+        ({"architectures": ["LlamaForCausalLM"]}, "first\n  pip install onnxruntime-genai .* -i "),
+    ],
+)
+def test_safetensors_get_the_command_for_their_architecture(tmp_path, config, command):
+    (fill(tmp_path, "model.safetensors") / "config.json").write_text(json.dumps(config))
+    with pytest.raises(specc.SpeccError, match=command):
+        specc.check(tmp_path, tp=2)

@@ -159,8 +159,8 @@ def save(folder, takes_speech=False, is_merged=True, suffix="", **settings):
 class Exported:
     """The encoder and the first decoder on onnxruntime, which reads each text whole."""
 
-    def __init__(self, takes_speech=False):
-        graphs = encoder(takes_speech), decoder(False, takes_speech)
+    def __init__(self, takes_speech=False, given_encoder=None):
+        graphs = given_encoder or encoder(takes_speech), decoder(False, takes_speech)
         self._encoder, self._decoder = (onnxruntime.InferenceSession(it.SerializeToString()) for it in graphs)
 
     def logits(self, given, tokens):

@@ -59,10 +59,11 @@ def fuse_attention(graph: Graph, decoder: Decoder, longest: int) -> None:
     if decompose(graph, _is_matched_in_parts):
         fold_constants(graph)
     graph.opsets.setdefault(CONTRIB, 1)
-    fuser = _Fuser(DecoderInputs(graph, decoder), longest)
+    fuser = _Fuser(inputs := DecoderInputs(graph, decoder), longest)
     rewrite(graph, fuser.rule)
-    for present, fused in fuser.presents.items():
-        graph.replace_output(present, fused)
+    for past, present in inputs.caches.items():
+        if present and past in fuser.presents:
+            graph.replace_output(present, fuser.presents[past])
     remove_dead_nodes(graph)
     for past, padded in fuser.padded.items():
         padded.replace_all_uses_with(past)
@@ -74,15 +75,15 @@ def _is_matched_in_parts(node: Node) -> bool:
     """Other fused attention over a cache is matched as the plain operators that it stands for."""
     if node.domain:
         return node.op == "MultiHeadAttention" and node.has_input(_PAST_KEY)
-    return node.op in ("Attention", "CastLike")
+    return node.op == "CastLike" or (node.op == "Attention" and not node.input(1).is_graph_input())
 
 
 class _Fuser:
     def __init__(self, inputs: DecoderInputs, longest: int) -> None:
         self._inputs, self._trials, self._longest = inputs, Trials(inputs), longest
-        self._pasts = {present: past for past, present in inputs.caches.items()}
+        self._pasts = {_uncopied(present): past for past, present in inputs.caches.items() if present}
         self._place_dependent = place_dependent(inputs)
-        self.presents: dict[Value, Value] = {}  # each cache's output, and what takes its place
+        self.presents: dict[Value, Value] = {}  # for each cache, what takes the place of its output
         self.padded: dict[Value, Value] = {}  # each cache of values that is to be as wide as its keys
 
     def rule(self, emit: Editor, node: Node) -> str | None:
@@ -135,7 +136,7 @@ class _Fuser:
             raise UnsupportedError
         if table:
             attention.replace_input_with(BIAS, table)
-        self.presents |= dict(zip((keys, values), map(emit.value, presents), strict=True))
+        self.presents |= dict(zip((past_key, past_value), map(emit.value, presents), strict=True))
         self.padded |= {past_value: wide_past} if wide_past is not past_value else {}
         return fused
 
@@ -181,9 +182,9 @@ class _Fuser:
     def _parts(self, present: Value) -> tuple[Value, Value]:
         """Returns the cache, and what is added to it."""
         node = made_by(present, "Concat")
-        if node is None or len(node.inputs) != 2 or self._pasts.get(present) is not node.input():
+        if node is None or len(node.inputs) != 2 or self._pasts.get(present) is not _uncopied(node.input()):
             raise UnsupportedError
-        return node.input(0), node.input(1)
+        return self._pasts[present], node.input(1)
 
     def _last_row(self, mask: Value) -> Array:
         """Returns the mask of the longest text's last token, which has a key at every distance."""
@@ -210,6 +211,12 @@ class _Fuser:
         if bias is not None and not (np.abs(bias) < _MOST_BIAS).all():
             raise UnsupportedError
         return -1 if count == self._longest else count, bias
+
+
+def _uncopied(value: Value) -> Value:
+    while (node := made_by(value, "Cast", "Identity")) and node.input().dtype == value.dtype:
+        value = node.input()
+    return value
 
 
 def _unmoved(value: Value) -> Value:

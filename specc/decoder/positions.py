@@ -5,6 +5,8 @@ it computes from that count, such as rotary angles, is computed again for the to
 rules prove that no position there affects another.
 """
 
+from contextlib import suppress
+
 from onnx import TensorProto
 
 from specc.decoder.inputs import CallSize, DecoderInputs
@@ -16,10 +18,11 @@ from specc.layout.formula import parse_size
 from specc.layout.size import Size, evaluate, product, symbols
 from specc.passes.decompose.grouped import INDEX
 from specc.passes.fold import infer_shapes
-from specc.passes.rewrite import Editor
+from specc.passes.rewrite import Editor, rewrite
 from specc.rules import rule_of
 from specc.rules.rows import by_rows, counts_rows, keeps_rows_apart
 from specc.schemas.bundle_pb2 import Decoder
+from specc.source.limits import LONGEST_TEXT
 
 _SHAPED = ("ConstantOfShape", "Expand", "Reshape", "Tile")  # they take the number of rows only to repeat one
 
@@ -35,6 +38,36 @@ def compute_positions(graph: Graph, old: Decoder, span: str) -> None:
         if positions.rank == 3:
             computed = emit.op("Expand", computed, shape=[positions.dims[0], 1, 1])
         positions.replace_all_uses_with(emit.value(computed))
+        infer_shapes(graph)
+
+
+def measure_new_tokens(graph: Graph, old: Decoder) -> None:
+    """Gives its length to each Slice that takes the new tokens' part of something as long as the mask.
+
+    No graph shows that a mask is at least as long as the new tokens, so the Slice's length would stay unknown.
+    """
+    inputs = DecoderInputs(graph, old)
+
+    def rule(emit: Editor, node: Node) -> str | None:
+        if node.op != "Slice" or not (inputs.mask and inputs.tokens) or node.input() in inputs.activations:
+            return None
+        total, new = inputs.mask.dims[1], inputs.tokens.dims[1]
+        with suppress(UnsupportedError, ValueError):
+            (start,), (end,), (axis,) = (node.parameter(name, [0]) for name in ("starts", "ends", "axes"))
+            is_end = end == total or (isinstance(end, int) and end >= LONGEST_TEXT)
+            if (
+                node.input().dims[axis] == total
+                and start in (total - new, -new)
+                and is_end
+                and node.parameter("steps", [1]) == [1]
+            ):
+                if node.input() is inputs.mask:  # a row of the step has no padding before its tokens
+                    return emit.filled(1, inputs.mask.dtype, inputs.tokens.dims)
+                shape = [new if at == axis % node.input().rank else it for at, it in enumerate(node.input().dims)]
+                return emit.op("Reshape", emit.again(node)[0], shape=shape)
+        return None
+
+    if rewrite(graph, rule):
         infer_shapes(graph)
 
 

@@ -14,7 +14,7 @@ from specc.decoder.bias import bias_at, bias_table
 from specc.decoder.encodings import hide_padding
 from specc.decoder.head import keep_last_position
 from specc.decoder.inputs import DecoderInputs
-from specc.decoder.positions import compute_positions, count_positions_by_row
+from specc.decoder.positions import compute_positions, count_positions_by_row, measure_new_tokens
 from specc.decoder.span import Column, column, indices, last_offsets
 from specc.decoder.switches import SwitchFinder
 from specc.errors import UnsupportedError
@@ -38,6 +38,7 @@ def make_step(graph: Graph, old: Decoder, step: Bundle, fuses: bool) -> None:
         partial(_add_span, old=old, step=step),
         partial(_look_up_switches, old=old, span=span, longest=longest),
         partial(hide_padding, encoder=old.encoder, span=span),
+        partial(measure_new_tokens, old=old),
         partial(count_positions_by_row, old=old, span=span),
         *([*FUSING, partial(fuse_attention, decoder=old, longest=longest), remove_copies] if fuses else ()),
         partial(_tell_attention, span=span),

@@ -70,13 +70,13 @@ def _named_graphs(settings: ReadSettings) -> GraphFiles:
 
 def _models_of_type(models: Sequence[str], dtype: str) -> list[GraphFiles]:
     """Returns a model for each folder that holds one in this type."""
-    folders: dict[str, dict[str, str]] = {}
+    folders, parents = dict[str, dict[str, str]](), set(map(posixpath.dirname, models))
     for file in models:
         path = file.removesuffix(".onnx")
         own = next((name for name, suffix in DTYPE_SUFFIXES.items() if suffix and path.endswith(suffix)), PLAIN)
         folder, stem = posixpath.split(path.removesuffix(DTYPE_SUFFIXES[own]))
-        if stem == "model" and posixpath.basename(folder) in _STEMS:  # each graph has a folder of its own
-            folder, stem = posixpath.split(folder)
+        if folder and stem == "model" and posixpath.join(posixpath.dirname(folder), DECODER) in parents:
+            folder, stem = posixpath.split(folder)  # each graph has a folder of its own
         folders.setdefault(folder, {}).setdefault(stem, "")
         if own == dtype:
             folders[folder][stem] = file

@@ -51,11 +51,26 @@ def three_axes():
     return source
 
 
+def standard_attention():
+    """As mobius writes it, with the operator's own cache and a mask that is sliced from a running count."""
+    text = """counts = CumSum(attention_mask, step)  whole = Shape<start=1>(attention_mask)  from = Sub(whole, seq)
+        own = Slice(counts, from, whole, one)  tall_own = Unsqueeze(own, outer)  wide_all = Unsqueeze(counts, middle)
+        visible = GreaterOrEqual(tall_own, wide_all)
+        mixed0, present_k0, present_v0 = Attention(qr0, kr0, vt0, visible, past_k0, past_v0)"""
+    source = plain(layers=1)
+    source.opset_import[0].version = 23
+    gone = {"present_k0", "present_v0", "ku0", "vu0", "ke0", "ve0", "kall0", "vall0", "kx0", "dots0", "scaled0", "s0"}
+    nodes = [node for node in source.graph.node if node.output[0] not in gone | {"masked0", "p0"}]
+    source.graph.ClearField("node")
+    source.graph.node.extend(nodes)
+    return edited(source, text)
+
+
 def own_positions():
     return plain(layers=1, has_positions=False)
 
 
-@pytest.mark.parametrize("make", [hybrid, narrow_values, three_axes, own_positions])
+@pytest.mark.parametrize("make", [hybrid, narrow_values, three_axes, standard_attention, own_positions])
 def test_rows_of_different_lengths_share_the_step(tmp_path, make):
     source = make()
     bundle = specc.compile(source, tmp_path / "bundle", tp=2, verify=True)

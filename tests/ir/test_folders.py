@@ -40,6 +40,7 @@ def test_other_folders_get_advice(tmp_path, names, message):
 HUB = [
     f"onnx/{stem}{suffix}.onnx" for stem in ("encoder_model", "decoder_model_merged") for suffix in ("", "_quantized")
 ]
+VISION = ["decoder/model.onnx", "embedding/model.onnx"]
 SPLIT = ["encoder_model.onnx", "decoder_model.onnx", "decoder_with_past_model.onnx"]
 
 
@@ -53,6 +54,7 @@ SPLIT = ["encoder_model.onnx", "decoder_model.onnx", "decoder_with_past_model.on
         (["model.onnx", "model_q4.onnx", "model_q4f16.onnx"], "q4f16", ["model_q4f16.onnx"]),
         (["model_fp16.onnx"], None, ["model_fp16.onnx"]),
         (["decoder/model.onnx", "encoder/model.onnx"], None, ["decoder/model.onnx", "encoder/model.onnx"]),
+        ([*VISION, "vision_encoder/model.onnx"], None, VISION),
         (["a.onnx", "b.onnx", "c.onnx"], None, ["a.onnx", "b.onnx"]),
     ],
 )

@@ -12,7 +12,7 @@ from specc.bundle.ports import Part, take, tensor_named
 from specc.bundle.read import DTYPES
 from specc.generate.candidates import FetchLogits, Logits
 from specc.generate.load import LoadedDecoder
-from specc.generate.runners.encoder import EncodedRow, EncoderRunner
+from specc.generate.runners.encoder import WHOLE, EncodedRow, EncoderRunner
 from specc.generate.scheduler import Limits, Step, TextInputs, TokenSequence
 from specc.runtime.executor import RankValues
 from specc.runtime.loaded import LoadedProgram, first_holders
@@ -78,7 +78,7 @@ class Runner(ABC):
         return tensor_named(self._manifest.inputs, self._decoder.span).shape[1].size
 
     def _encoded_length(self, row: TokenSequence | None) -> int:
-        return self._encoder.length(row.inputs) if self._encoder and row and row.inputs else 1
+        return self._encoder.length(row.inputs) if self._encoder and row and row.inputs else WHOLE
 
     def _embeddings(self, step: Step, width: int, cached: Sequence[int]) -> dict[str, Array]:
         if not self._decoder.embeddings:

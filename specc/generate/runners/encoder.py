@@ -15,6 +15,8 @@ from specc.runtime.buckets import rows_for
 from specc.runtime.feeds import lengths_of
 from specc.runtime.loaded import LoadedProgram
 
+WHOLE = 2**31 - 1  # a length that hides nothing
+
 
 class EncodedRow(NamedTuple):
     """One text's part of an encoding on one rank. It is row `source` of `piece`, and row `target` of the step there."""
@@ -37,10 +39,11 @@ class EncoderRunner:
         self._lengths: dict[tuple[Any, ...], int] = {}
 
     def length(self, inputs: TextInputs) -> int:
-        """Returns the true length of a text's encodings, or 1 if all texts have the same."""
+        """Returns the true length of a text's encodings, or `WHOLE` if they have a fixed one and so no padding."""
         if (shapes := _shapes(inputs)) not in self._lengths:
             lengths = lengths_of(self._program.signature, self._stacked([inputs] * self._batch))
-            self._lengths[shapes] = evaluate(parse_size(self._length, lengths) or 1)
+            length = parse_size(self._length, lengths)
+            self._lengths[shapes] = WHOLE if length is None else evaluate(length)
         return self._lengths[shapes]
 
     def run(self, texts: Mapping[int, TextInputs], count: int) -> Iterator[EncodedRow]:

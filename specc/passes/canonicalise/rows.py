@@ -22,7 +22,7 @@ def _repeated_row(emit: Editor, node: Node) -> str | None:
     if is_static(repeats.flat) or node.input().sizes is None or repeats.size != node.input().rank:
         return None
     is_broadcast = all(1 in pair for pair in zip(repeats.flat, node.input().dims, strict=True))
-    return emit.op("Expand", node.input().name, shape=list(repeats.flat)) if is_broadcast else None
+    return emit.op("Expand", node.input().name, node.input(1).name) if is_broadcast else None
 
 
 def _whole_assignment(node: Node) -> str | None:

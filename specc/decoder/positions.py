@@ -24,6 +24,7 @@ from specc.rules.rows import by_rows, counts_rows, keeps_rows_apart
 from specc.schemas.bundle_pb2 import Decoder
 from specc.source.limits import LONGEST_TEXT
 
+_BROADCASTING = BROADCASTING | {"SkipLayerNormalization", "SkipSimplifiedLayerNormalization"}
 _SHAPED = ("ConstantOfShape", "Expand", "Reshape", "Tile")  # they take the number of rows only to repeat one
 
 
@@ -132,8 +133,8 @@ class _Rows:
         if not is_counted or value.dims.count(self._width) != 1 or not all(map(self._is_by_position, nodes)):
             return None
         axis, result = value.dims.index(self._width), reader.results[0]
-        before, rank = value.dims[:axis], result.rank if reader.op in BROADCASTING else value.rank
-        has_rows = before[:1] == (self._rows,) or (reader.op in BROADCASTING and result.dims[0] == self._rows)
+        before, rank = value.dims[:axis], result.rank if reader.op in _BROADCASTING else value.rank
+        has_rows = before[:1] == (self._rows,) or (reader.op in _BROADCASTING and result.dims[0] == self._rows)
         if not has_rows or product(before) not in (1, self._rows) or (ones := rank - value.rank + axis - 1) < 0:
             return None
         if (value, rank) not in self._made:

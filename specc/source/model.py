@@ -43,7 +43,7 @@ class Source:
     snapshot: Revision | None = None  # the repository that the model was downloaded from
     dtype: str = ""  # where it was chosen among the files of a folder, their type
     parts: "tuple[Source, ...]" = ()  # the graphs that it was joined from
-    uncached: "Source | None" = None  # the same model with the decoder that its exporter gave for a first call
+    uncached: "Source | None" = None  # the model with the decoder that its exporter gave for a text's first call
 
     @property
     def folder(self) -> Path | None:

@@ -11,7 +11,7 @@ import numpy as np
 from onnx import TensorProto
 
 from specc.errors import UnsupportedError
-from specc.ir.graph import Graph, Node
+from specc.ir.graph import Graph, Node, Value
 from specc.ir.infer.shapes import LARGEST, UNBOUNDED, resized_axes, windows
 from specc.ir.infer.windows import CONVOLUTIONS, POOLS, is_channels_last, slides
 from specc.ir.write_node import write_type
@@ -44,10 +44,18 @@ def forget_branch_shapes(graph: Graph) -> None:
 
 
 def _range(emit: Editor, node: Node) -> list[str] | None:
-    """onnxruntime runs a Range up to a vector of one element, but not once folding has made that a constant."""
-    vectors = {it: it.constant.array() for it in node.operands if it.constant and it.sizes == (1,)}
-    bounds = (emit.constant(vectors[it].reshape(())) if it in vectors else it.name for it in node.operands)
-    return emit.again(node, *bounds) if vectors else None
+    """onnxruntime runs a Range between vectors of one element, but not once folding has made one a constant.
+
+    Nor does inference tell the length of such a Range.
+    """
+
+    def as_scalar(bound: Value) -> str:
+        if bound.constant:
+            return emit.constant(bound.constant.array().reshape(()))
+        return emit.op("Squeeze", bound.name, axes=[0])
+
+    vectors = [value for value in node.operands if value.is_fixed and value.sizes == (1,)]
+    return emit.again(node, *(as_scalar(it) if it in vectors else it.name for it in node.operands)) if vectors else None
 
 
 def _concat(emit: Editor, node: Node) -> str | None:

@@ -106,6 +106,9 @@ def pruned(model: onnx.ModelProto, outputs: Iterable[str]) -> onnx.ModelProto:
     for field in ("node", "input", "output", "initializer", "value_info"):
         part.graph.ClearField(field)
     part.graph.node.extend(node for node in model.graph.node if not needed.isdisjoint(node.output))
+    for node in (node for node in part.graph.node if node.op_type == "Attention" and not any(node.input[4:])):
+        if needed.isdisjoint(node.output[1:]):  # a cross-attention that would give its keys and values back
+            del node.output[1:]
     part.graph.input.extend(info for info in model.graph.input if info.name in needed)
     part.graph.output.extend(info for info in model.graph.output if info.name in wanted)
     part.graph.initializer.extend(tensor for tensor in model.graph.initializer if tensor.name in needed)

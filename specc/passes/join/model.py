@@ -67,8 +67,8 @@ def _joined(graphs: Mapping[str, Source]) -> Source:
     ]:
         _refuse_annotations(lost)
     onnx.helper.set_model_props(model, notes | {DECODER_KEY: json_format.MessageToJson(joiner.decoder, indent=None)})
-    uncached = replace(whole, proto=_Joiner(whole, parts | {DECODER: first}, None).model) if first else None
-    return replace(whole, proto=model, uncached=uncached)
+    uncached = replace(whole, proto=_Joiner(whole, parts | {DECODER: first}, None).model if first else model)
+    return replace(whole, proto=model, uncached=uncached if first or ENCODER in parts else None)
 
 
 def _refuse_annotations(differing: Sequence[str]) -> None:

@@ -209,7 +209,7 @@ def _start(
 ) -> TrainingRun:
     with backend.job.raise_on_all():
         soc, parts = options.get("soc") or (soc_name() if is_on_npus else None), options.get("accumulate", 1)
-        step = make_step(open_model(model), loss, optimizer, {**options, "soc": soc})
+        step = make_step(open_model(model, options.get("dtype")), loss, optimizer, {**options, "soc": soc})
         # Recomputing needs the passes apart too, or onnxruntime would merge the nodes that are alike.
         plan = replace(make_plan(step.source, soc=soc), marks_phases=parts > 1 or bool(options.get("recompute")))
     build = partial(_export, backend.job, soc) if is_on_npus and soc else None

@@ -75,7 +75,7 @@ def training_step(
         shard_optimizer: Whether the ranks that split the batch also split the optimiser's state and work.
         shard_parameters: Whether they split the parameters too, and gather each for its use.
     """
-    step = make_step(open_model(model), loss, optimizer, options).source
+    step = make_step(open_model(model, options.get("dtype")), loss, optimizer, options).source
     embed_data(step.proto, step.folder)
     return step.proto
 
@@ -165,7 +165,7 @@ def convert_step(
     """`specc convert --train`."""
     if to == "plain":
         raise UsageError("a training step needs its annotations, so --train cannot go with --to plain")
-    source = open_model(model)
+    source = open_model(model, options.get("dtype"))
     for path in filter(None, (output, emit_spec)):
         refuse_own_files(source, path)  # the step does not hold the weights that it trains
     convert(
@@ -175,7 +175,9 @@ def convert_step(
 
 def count_ranks(model: ModelLike, loss: Loss, optimizer: Optimizer, options: TrainingOptions) -> int:
     with warnings.catch_warnings(action="ignore", category=SpeccWarning):  # the ranks will give them
-        return mesh_of(read_embedded(make_step(open_model(model), loss, optimizer, options).source)).devices
+        return mesh_of(
+            read_embedded(make_step(open_model(model, options.get("dtype")), loss, optimizer, options).source)
+        ).devices
 
 
 def _has_devices(source: Source, options: PlanOptions) -> bool:

@@ -110,7 +110,6 @@ def _keep_inputs(graph: Graph, inputs: list[Value]) -> None:
     infer_shapes(graph)
     for node in graph:
         counted = {atom for value in node.operands if value.known is not None for atom in value.symbols}
-        if counted - graph.origins.keys() or not all(
-            it.is_fixed or it.producer() or it in inputs for it in node.operands
-        ):
+        has_operands = all(value.is_fixed or value.producer() or value in inputs for value in node.operands)
+        if counted - graph.origins.keys() or not has_operands:
             raise SpeccError(f"cannot generate from this decoder: {node.origin!r} ties its steps to its encoder")

@@ -95,11 +95,8 @@ def _is_over_last(softmax: Node, length: Size) -> bool:
 
 def _weighs_encoding(node: Node, length: Size) -> bool:
     """Tells whether the node multiplies a softmax's weights by an encoding, both of which are 0 in the padding."""
-    if (
-        node.op != "MatMul"
-        or node.input().dims[-1] != length
-        or any(depends_on(it, length) for it in node.output().dims)
-    ):
+    is_kept = any(depends_on(it, length) for value in node.results for it in value.dims)
+    if node.op != "MatMul" or node.input().dims[-1] != length or is_kept:
         return False
     weights = _unmoved(node.input())
     if (guard := made_by(weights, "Where")) and made_by(guard.input(), "IsNaN"):  # zeros for a row that sees no key

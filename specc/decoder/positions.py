@@ -7,7 +7,7 @@ rules prove that no position there affects another.
 
 from contextlib import suppress
 
-from onnx import TensorProto
+import numpy as np
 
 from specc.decoder.inputs import CallSize, DecoderInputs
 from specc.decoder.span import Column, column, indices, positions_of
@@ -33,9 +33,8 @@ def compute_positions(graph: Graph, old: Decoder, span: str) -> None:
     if (positions := graph.values.get(old.positions)) and positions.uses():
         emit = Editor(graph)
         emit.start(graph.nodes[0])
-        computed = emit.cast(
-            positions_of(emit, span, indices(emit, graph.values[old.tokens].dims[1])), INDEX, positions.dtype
-        )
+        offsets = indices(emit, graph.values[old.tokens].dims[1])
+        computed = emit.cast(positions_of(emit, span, offsets), INDEX, positions.dtype)
         if positions.rank == 3:
             computed = emit.op("Expand", computed, shape=[positions.dims[0], 1, 1])
         positions.replace_all_uses_with(emit.value(computed))
@@ -48,28 +47,32 @@ def measure_new_tokens(graph: Graph, old: Decoder) -> None:
     No graph shows that a mask is at least as long as the new tokens, so the Slice's length would stay unknown.
     """
     inputs = DecoderInputs(graph, old)
+    if not (mask := inputs.mask) or not (tokens := inputs.tokens):
+        return
 
     def rule(emit: Editor, node: Node) -> str | None:
-        if node.op != "Slice" or not (inputs.mask and inputs.tokens) or node.input() in inputs.activations:
+        if node.op != "Slice" or node.input() in inputs.activations:
             return None
-        total, new = inputs.mask.dims[1], inputs.tokens.dims[1]
-        with suppress(UnsupportedError, ValueError):
-            (start,), (end,), (axis,) = (node.parameter(name, [0]) for name in ("starts", "ends", "axes"))
-            is_end = end == total or (isinstance(end, int) and end >= LONGEST_TEXT)
-            if (
-                node.input().dims[axis] == total
-                and start in (total - new, -new)
-                and is_end
-                and node.parameter("steps", [1]) == [1]
-            ):
-                if node.input() is inputs.mask:  # a row of the step has no padding before its tokens
-                    return emit.filled(1, inputs.mask.dtype, inputs.tokens.dims)
-                shape = [new if at == axis % node.input().rank else it for at, it in enumerate(node.input().dims)]
-                return emit.op("Reshape", emit.again(node)[0], shape=shape)
-        return None
+        if (axis := _axis_of_last(node, tokens.dims[1], mask.dims[1])) is None:
+            return None
+        if node.input() is mask:  # a row of the step has no padding before its tokens
+            return emit.filled(1, mask.dtype, tokens.dims)
+        shape = [tokens.dims[1] if at == axis else length for at, length in enumerate(node.input().dims)]
+        return emit.op("Reshape", emit.again(node)[0], shape=shape)
 
     if rewrite(graph, rule):
         infer_shapes(graph)
+
+
+def _axis_of_last(node: Node, count: Size, total: Size) -> int | None:
+    """Returns the axis, if the Slice takes the last `count` of `total` elements along one."""
+    with suppress(UnsupportedError, ValueError):
+        (start,), (end,), (axis,) = (node.parameter(name, [0]) for name in ("starts", "ends", "axes"))
+        is_to_the_end = end == total or (isinstance(end, int) and end >= LONGEST_TEXT)
+        is_from_the_end = start in (total - count, -count) and node.parameter("steps", [1]) == [1]
+        if node.input().dims[axis] == total and is_to_the_end and is_from_the_end:
+            return int(axis % node.input().rank)
+    return None
 
 
 def count_positions_by_row(graph: Graph, old: Decoder, span: str) -> None:
@@ -77,7 +80,9 @@ def count_positions_by_row(graph: Graph, old: Decoder, span: str) -> None:
     inputs, emit = DecoderInputs(graph, old), Editor(graph)
     counted = {node.output(): _first_position(node, inputs) for node in graph if node.op == "Range"}
     offsets = {value: first for value, first in counted.items() if first is not None}
-    rows = _Rows(emit, graph.values[span], offsets)
+    batch = graph.values[span].dims[0]
+    is_hidden = isinstance(batch, int) and batch > 1  # a fixed batch cannot be told from other numbers in a shape
+    rows = _Rows(emit, graph.values[span], {} if is_hidden else offsets)
     for node in (node for node in graph.nodes if not inputs.activations.isdisjoint(node.operands)):
         emit.start(node)
         for index, value in enumerate(node.inputs):
@@ -172,10 +177,8 @@ class _Rows:
             self._flat[value] = value.name
         elif value.known is not None:
             flat = {str(self._rows): 1, str(self._width): self._rows * self._width}
-            sizes = emit.sizes(_in_terms_of(size, flat) for size in value.known.flat)
-            self._flat[value] = emit.cast(
-                emit.reshape(sizes, value.dims, [value.known.size]), TensorProto.INT64, value.dtype
-            )
+            sizes = np.array([_in_terms_of(size, flat) for size in value.known.flat], object)
+            self._flat[value] = emit.folded(sizes.reshape(value.known.shape), value.dtype)
         else:
             (node,) = producers([value])
             results = emit.again(node, *(self._flattened(it) if it else "" for it in node.inputs))

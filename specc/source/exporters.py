@@ -39,6 +39,6 @@ def converting_commands(config: Mapping[str, Any], origin: str, is_local: bool) 
         return [f"a decoder: {builder}", f"any other: {optimum}"]
     if has_encoder or not re.search(f"{_DECODER}|ConditionalGeneration$", name):
         return [optimum]
-    return (
-        [builder, f"or, if that exporter lacks the architecture: {optimum}"] if re.search(_DECODER, name) else [builder]
-    )
+    if re.search(_DECODER, name):
+        return [builder, f"or, if that exporter lacks the architecture: {optimum}"]
+    return [builder]  # the decoder of a model that also takes images

@@ -8,8 +8,8 @@ from typing import Any
 from specc.errors import SpeccError, UsageError, flag_text, nearest
 from specc.source.exporters import converting_commands
 
-# What transformers.js calls each type, and how the names of its files end.
 PLAIN = "fp32"
+# What transformers.js calls each type, and how the names of its files end.
 DTYPE_SUFFIXES = {PLAIN: "", "q8": "_quantized"} | {
     name: f"_{name}" for name in ("fp16", "int8", "uint8", "q4", "q4f16", "bnb4", "q2", "q2f16", "q1", "q1f16")
 }
@@ -42,9 +42,8 @@ def choose_graphs(
     if not (models := [file for file in visible if file.endswith(".onnx")]):
         if any(file.endswith(".safetensors") for file in visible):
             message = "this holds safetensors, which are weights without a graph; convert them to ONNX first"
-            raise SpeccError(
-                message, *converting_commands(settings("config.json"), origin, origin == place), place=place
-            )
+            commands = converting_commands(settings("config.json"), origin, origin == place)
+            raise SpeccError(message, *commands, place=place)
         raise SpeccError("this holds no .onnx file", place=place)
     if dtype is None and len(models) == 1:
         return {DECODER: models[0]}
@@ -69,7 +68,7 @@ def _named_graphs(settings: ReadSettings) -> GraphFiles:
 
 
 def _models_of_type(models: Sequence[str], dtype: str) -> list[GraphFiles]:
-    """Returns a model for each folder that holds one in this type."""
+    """Returns the model in this type, if there is one. If several folders have such files, each has an entry."""
     folders, parents = dict[str, dict[str, str]](), set(map(posixpath.dirname, models))
     for file in models:
         path = file.removesuffix(".onnx")

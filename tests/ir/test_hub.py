@@ -15,6 +15,7 @@ from huggingface_hub import constants
 
 import specc
 from specc.cli import main
+from tests import seq2seq
 from tests.decoders import plain, save_with_tokenizer
 from tests.sharding import model
 
@@ -170,3 +171,14 @@ def test_errors_give_their_cause(hub, capsys, address, status, cause):
     publish("main/model.onnx")
     assert main(["inspect", f"hf://{address}"]) == status
     assert cause in capsys.readouterr().err
+
+
+def test_only_the_graphs_of_one_type_are_downloaded(hub):
+    for suffix in ("", "_q4"):
+        seq2seq.save(Path("repo/main/onnx"), suffix=suffix)
+    seq2seq.save(Path("repo/main/onnx"), is_merged=False)
+    specc.verify(specc.compile("hf://me/repo", "bundle", tp=2, dtype="q4"), "hf://me/repo")
+    assert {path.name for path in Path("cache").rglob("*.onnx")} == {
+        "encoder_model_q4.onnx",
+        "decoder_model_merged_q4.onnx",
+    }

@@ -35,8 +35,10 @@ def footprint_of(home: RankHome) -> Footprint:
     files = [*_input_weights(calls, built), *(set(constants) if package.shares_constants else constants)]
     needs = [Workspace(it.work_bytes, it.work_bytes + port_bytes(it)) for it in built.values()]
     pool, segments = Counter[int](), {segment.name: segment for segment in package.segments}
-    for variant in package.variants:
-        pool |= _buffers(variant, home.rank, segments)
+    has_encoder = bool(package.variants[0].bundle.decoder.encoder.inputs)
+    for variant in package.variants:  # an encoder comes last, and runs while the decoder's state is held
+        buffers = _buffers(variant, home.rank, segments)
+        pool = pool + buffers if has_encoder and not variant.bundle.decoder.caches else pool | buffers
     return Footprint(
         len(built),
         max(sum(step.segment in built for step in steps) for steps in calls),

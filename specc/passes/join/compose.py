@@ -118,8 +118,8 @@ def pruned(model: onnx.ModelProto, outputs: Iterable[str]) -> onnx.ModelProto:
 def as_part(source: Source, folder: Path, opset: int) -> onnx.ModelProto:
     """Returns a graph in that opset, with its weights as external data relative to `folder`.
 
-    A weight that is stored inside the file is referred to there. Parts then stay small however often they are copied,
-    and their sum may pass the 2 GiB that one ONNX file can hold.
+    A weight that is stored inside the file is referred to there, in `source` too. Parts then stay small however often
+    they are copied, and their sum may pass the 2 GiB that one ONNX file can hold.
     """
     assert source.path is not None
     model, data, start = source.proto, read_bytes(source.path, "the model"), 0

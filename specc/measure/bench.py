@@ -121,7 +121,7 @@ def bench(programs: Sequence[Program], backend: Backend[Any], work: Workload) ->
 def bench_generation(
     programs: Sequence[Program], backend: Backend[Any], prompt_tokens: int | None, new_tokens: int | None
 ) -> GenerationTiming | None:
-    """`None` for what cannot generate, unless a length is given."""
+    """`None` for what cannot generate from a prompt, unless a length is given."""
     with backend.job.raise_on_all():
         try:
             interface, text = open_decoder(programs)
@@ -129,10 +129,12 @@ def bench_generation(
             if prompt_tokens or new_tokens:
                 raise
             return None
+        if interface.encoder and not interface.decoder.encoder.tokens and not (prompt_tokens or new_tokens):
+            return None
         longest = longest_of(interface, text)
         new_tokens = max(2, new_tokens or min(_NEW_TOKENS, longest // 2))
         prompt = np.arange(prompt_tokens or max(1, min(_PROMPT_TOKENS, longest - new_tokens))) % interface.vocabulary
-        unset = dict.fromkeys(text.settings)  # so that every model is timed alike
+        unset = dict.fromkeys(text.settings) | {"decoder_start_token_id": 0}  # so that every model is timed alike
         requests = make_requests(
             interface, text, prompt.tolist(), max_new_tokens=new_tokens, ignore_eos=True, settings=unset
         )

@@ -9,6 +9,7 @@ import pytest
 
 import specc
 from specc.api.backends import open_programs
+from specc.cli import main
 from specc.generate.request import make_requests, open_decoder
 from specc.generate.runners.encoder import EncoderRunner
 from tests import seq2seq
@@ -182,6 +183,12 @@ def test_a_converted_model_is_one_file_that_still_generates(text, tmp_path, expe
     specc.convert(text, tmp_path / "whole.onnx", tp=2)
     made = specc.compile(tmp_path / "whole.onnx", tmp_path / "bundle", verify=True)
     assert answers(made, TEXTS, settings={"decoder_start_token_id": START} | NO_REPEATS) == expected
+
+
+def test_bench_times_a_call_and_the_tokens(bundle, capsys):
+    flags = ["--backend=local", "--runs=1", "--prompt-tokens=9", "--max-new-tokens=3", "--json"]
+    assert main(["bench", str(bundle.path), *flags]) == 0
+    assert json.loads(capsys.readouterr().out)["generation"]["new_tokens"] == 3
 
 
 def test_a_spec_reaches_every_graph(text):

@@ -34,7 +34,8 @@ from specc.verification.evidence import Coverage, compiled_graph, forced_runs, t
 from specc.verification.reference import Reference, Run, open_source
 from specc.verification.samples import Feeds, Sampler
 from specc.verification.sizes import sizes_to_try
-from specc.verification.steps import Expected, StepReference, Texts, judge_steps
+from specc.verification.steps import Expected, StepReference, judge_steps
+from specc.verification.texts import Texts
 
 
 @dataclass(frozen=True)
@@ -231,7 +232,7 @@ def _read_texts(
         )
     shapes = interface.encoder.signature.inputs if interface.encoder else ()
     sizes = {it.name: [-1, *(length.size or -1 for length in it.shape[1:])] for it in shapes}
-    return reference.read_random(reference.made_inputs(batch, sizes, longest_of(interface, text)), interface.vocabulary)
+    return reference.read_random(reference.made_inputs(batch, sizes), interface.vocabulary)
 
 
 def _variants_taking(programs: Sequence[Program], shapes: Mapping[str, Sequence[int]]) -> list[Program]:

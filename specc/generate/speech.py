@@ -57,14 +57,14 @@ def speech_of(
         features = [log_mel(read_audio(it, mel.sampling_rate), mel).astype(DTYPES[tensor.dtype]) for it in recordings]
     if not features:
         raise UsageError("the list of recordings is empty")
-    found = []
+    found: list[tuple[TextInputs, Speech]] = []
     for each in features:
         if len(each) != mel.feature_size:
             raise UsageError(f"the features have {len(each)} mel bins, but the model takes {mel.feature_size}")
         speech = Speech(whisper, mel.window_frames, whisper.uses_timestamps(each.shape[1] > mel.window_frames))
         found.append(({tensor.name: each}, speech))
     encoder_inputs(interface, text, {tensor.name: np.zeros((mel.feature_size, mel.window_frames), features[0].dtype)})
-    return list(found)
+    return found
 
 
 def features_input(inputs: list[Tensor]) -> Tensor | None:
@@ -73,9 +73,8 @@ def features_input(inputs: list[Tensor]) -> Tensor | None:
 
 
 def mel_of(text: Text, features: Tensor) -> MelSettings:
-    return mel_settings(
-        text.fields("preprocessor_config.json"), text.fields("config.json"), features.shape[1].size or None
-    )
+    bins = features.shape[1].size or None
+    return mel_settings(text.fields("preprocessor_config.json"), text.fields("config.json"), bins)
 
 
 def _settings(text: Text, vocabulary: int) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from specc.generate.text import Text
 from specc.runtime.inputs import Inputs, read_inputs
 from specc.source.constant import Array
 from specc.verification.equal import Gap, gap, scale_of
-from specc.verification.steps import Texts
+from specc.verification.texts import Texts
 
 
 def is_for_encoder(interface: Interface, inputs: Inputs) -> bool:

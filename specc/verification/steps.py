@@ -7,17 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from specc.bundle.decoder_feeds import cache_shape, embedding_feeds, source_feeds
-from specc.bundle.ports import declared_tensor, tensor_named
-from specc.bundle.read import DTYPES
+from specc.bundle.ports import declared_tensor
 from specc.decoder.inputs import DecoderInputs
 from specc.decoder.interface import interface_of
 from specc.decoder.masks import mask_constants
 from specc.decoder.switches import SwitchFinder
 from specc.errors import SpeccError
-from specc.ir.inputs import declared_inputs
 from specc.runtime.backends.ort import Settings, usable_cores
-from specc.runtime.feeds import named_lengths
 from specc.schemas.bundle_pb2 import Bundle
 from specc.source.constant import Array
 from specc.source.model import Source
@@ -25,8 +21,8 @@ from specc.verification.compare import DifferenceError
 from specc.verification.edits import Edit
 from specc.verification.equal import Gap, gap, is_rounding, nudged
 from specc.verification.evidence import MARGIN, compiled_graph
-from specc.verification.reference import Reference
-from specc.verification.samples import Sampler, Style
+from specc.verification.reader import Reader
+from specc.verification.texts import Texts, encoder_rows, random_texts
 
 _LONGEST_CHECKED = 1 << 14  # tokens. The source's memory grows with the square of a text's length.
 
@@ -37,7 +33,6 @@ _STEPS, _STEPS_AT_A_LANDMARK = 20, 4  # of one token each
 _SINGLE_CALLS = 4  # of a source that takes one token at a time. It runs its encoder again in each.
 _MOST_SINGLE_CALLS = 12
 _SPECIAL_TOKENS = 4  # the lowest ids. Some decoders pass over a padding token only in a text that they read whole.
-_ENCODED_TOKENS, _EMBEDDED_TOKENS = 37, 5
 
 
 class Expected(NamedTuple):
@@ -45,13 +40,6 @@ class Expected(NamedTuple):
 
     logits: Array
     moved: float
-
-
-class Texts(NamedTuple):
-    """Rows of tokens, and what else each has: the inputs of an encoder, or the embeddings of its first tokens."""
-
-    tokens: Array
-    inputs: Sequence[Mapping[str, Array]]
 
 
 class StepReference:
@@ -73,18 +61,9 @@ class StepReference:
         landmarks = {*self._switches.lengths, self._switches.unsteady, *(n + 1 for n in mask_constants(found))}
         self._landmarks = sorted(length for length in landmarks if _STEPS < length <= longest)
 
-    def made_inputs(self, rows: int, shapes: Mapping[str, Sequence[int]], longest: int) -> list[dict[str, Array]]:
-        """Makes each row's inputs for the encoder, in these shapes, or as texts of up to `longest` tokens."""
-        if not (encoder := self._manifest.decoder.encoder).inputs:
-            return [{} for _ in range(rows)]
-        sampler, made = Sampler(self._graph, self._manifest, named_lengths(self._manifest, {}, shapes)), []
-        tensors = (tensor_named(self._manifest.inputs, name) for name in (encoder.tokens, encoder.mask) if name)
-        counts = [tensor.shape[1].symbol for tensor in tensors if encoder.tokens]
-        for row in range(rows):  # their lengths differ, so that some are padded
-            count = max(min(_ENCODED_TOKENS, longest, encoder.longest or longest) - 1 - 3 * (row % 4), 1)
-            feeds = sampler.feeds({**sampler.lengths[0], **dict.fromkeys(counts, count)}, {}, Style(row))
-            made.append({name: feeds[name][-(row % 2)] for name in encoder.inputs})
-        return made
+    def made_inputs(self, rows: int, shapes: Mapping[str, Sequence[int]]) -> list[dict[str, Array]]:
+        """Makes each row's inputs for the encoder, if there is one."""
+        return encoder_rows(self._graph, self._manifest, rows, shapes, self._longest)
 
     def read_random(self, inputs: Sequence[Mapping[str, Array]], vocabulary: int) -> tuple[Texts, dict[int, Expected]]:
         """Reads random texts that reach past every length at which the graph changes its behaviour."""
@@ -93,22 +72,12 @@ class StepReference:
         if self._is_read_in_steps:
             self._reached = length = min(length, _MOST_SINGLE_CALLS)
         count = 1 if needed > _USUAL_TOKENS or self._manifest.decoder.encoder.inputs else _MOST_TEXTS
-        texts = [self._random(np.random.default_rng(seed), inputs, length, vocabulary) for seed in range(count)]
+        ids = range(_SPECIAL_TOKENS if self._uncached and vocabulary > _SPECIAL_TOKENS else 0, vocabulary)
+        texts = [random_texts(self._manifest, inputs, length, ids, seed) for seed in range(count)]
         with suppress(SpeccError):  # the source may have a limit that its graph does not show
             return self.read(*texts)
         self._reached = min(_STEPS, self._reached)
         return self.read(*(Texts(it.tokens[:, :_STEPS], it.inputs) for it in texts))
-
-    def _random(
-        self, random: np.random.Generator, inputs: Sequence[Mapping[str, Array]], length: int, vocabulary: int
-    ) -> Texts:
-        has_two_graphs = self._uncached is not None and vocabulary > _SPECIAL_TOKENS
-        tokens = random.integers(_SPECIAL_TOKENS * has_two_graphs, vocabulary, size=(len(inputs), length))
-        if (name := self._manifest.decoder.embeddings) and not self._manifest.decoder.encoder.inputs:
-            tensor, tokens[:, :_EMBEDDED_TOKENS] = tensor_named(self._manifest.inputs, name), -1
-            shape = _EMBEDDED_TOKENS, tensor.shape[2].size
-            inputs = [{name: (random.normal(size=shape) / 8).astype(DTYPES[tensor.dtype])} for _ in inputs]
-        return Texts(tokens, inputs)
 
     @property
     def _is_read_in_steps(self) -> bool:
@@ -124,12 +93,10 @@ class StepReference:
 
     def read(self, *texts: Texts) -> tuple[Texts, dict[int, Expected]]:
         """Returns the first texts on which rounding stays well inside the tolerance, or else the steadiest ones."""
-        settings, found = (
-            Settings(len(usable_cores()), optimize=False),
-            list[tuple[float, Texts, dict[int, Expected]]](),
-        )
-        stepping = _Reader(self._source, self._manifest, settings)
-        whole = _Reader(self._uncached, self._manifest, settings) if self._uncached else stepping
+        settings = Settings(len(usable_cores()), optimize=False)
+        found: list[tuple[float, Texts, dict[int, Expected]]] = []
+        stepping = Reader(self._source, self._manifest, settings)
+        whole = Reader(self._uncached, self._manifest, settings) if self._uncached else stepping
         read_row = self._read_by_token if self._manifest.decoder.takes_one_token else self._read_row
         for each in texts:
             runs = [list(run) for _, run in itertools.groupby(self._ends(each.tokens.shape[1]), self._switches.latest)]
@@ -156,7 +123,7 @@ class StepReference:
         return sorted(end for end in ends if end <= length)
 
     def _read_row(
-        self, reader: "_Reader", stepping: "_Reader", text: Array, inputs: Mapping[str, Array], ends: Sequence[int]
+        self, reader: Reader, stepping: Reader, text: Array, inputs: Mapping[str, Array], ends: Sequence[int]
     ) -> Iterator[tuple[int, Expected]]:
         """No switch lies between the `ends`, so one call gives the logits after each of them."""
         random, caches = np.random.default_rng(0), dict[str, Array]()
@@ -171,7 +138,7 @@ class StepReference:
                 yield end, Expected(logits, gap(stepped[-1], logits, 0).error)
 
     def _read_by_token(
-        self, reader: "_Reader", stepping: "_Reader", text: Array, inputs: Mapping[str, Array], ends: Sequence[int]
+        self, reader: Reader, stepping: Reader, text: Array, inputs: Mapping[str, Array], ends: Sequence[int]
     ) -> Iterator[tuple[int, Expected]]:
         """Compares the source's two decoders on the first tokens, to see how far its logits move in steps."""
         stepped, caches = list[Array](), dict[str, Array]()
@@ -182,40 +149,6 @@ class StepReference:
         moved = max(gap(own, theirs, 0).error for own, theirs in zip(stepped, whole, strict=False))
         for end in ends:
             yield end, Expected(np.array((stepped if self._is_read_in_steps else whole)[end - 1]), moved)
-
-
-class _Reader:
-    """One graph of the source, which is given a single text in each of its `rows`. It may take no cache."""
-
-    def __init__(self, source: Source, manifest: Bundle, settings: Settings) -> None:
-        self._manifest, graph = manifest, source.proto.graph
-        self.rows = tensor_named(manifest.inputs, manifest.decoder.tokens).shape[0].size or 1
-        self._taken = {value.name for value in declared_inputs(graph, {})} & {it.name for it in manifest.inputs}
-        fixed = (it for it in manifest.fixed if any(info.name == it.name for info in graph.input))
-        own = Bundle(
-            inputs=[{"name": it} for it in self._taken], outputs=[{"name": it.name} for it in graph.output], fixed=fixed
-        )
-        self._reference = Reference(source, own, settings)
-
-    def run(
-        self, text: Array, inputs: Mapping[str, Array], start: int, caches: Mapping[str, Array]
-    ) -> tuple[Array, dict[str, Array]]:
-        """Reads the text from `start` on. Returns those tokens' logits, and the caches for the next call."""
-        manifest, decoder = self._manifest, self._manifest.decoder
-        feeds = source_feeds(manifest, np.tile(text[start:], (self.rows, 1)), start)
-        feeds |= {name: np.stack([inputs[name]] * self.rows) for name in decoder.encoder.inputs}
-        feeds |= embedding_feeds(manifest, len(text) - start, [(inputs, start)] * self.rows)
-        for cache in decoder.caches:
-            shape, dtype = (
-                cache_shape(manifest, cache, self.rows, cache.window),
-                tensor_named(manifest.inputs, cache.past).dtype,
-            )
-            feeds[cache.past] = caches[cache.past] if caches else np.zeros(shape, DTYPES[dtype])
-        values = self._reference.run({name: feeds[name] for name in self._taken}).values
-        logits = values[decoder.logits][0]
-        return logits.reshape(-1, logits.shape[-1]), {
-            it.past: values[it.present] for it in decoder.caches if it.present in values
-        }
 
 
 def judge_steps(

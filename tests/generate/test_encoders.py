@@ -10,13 +10,14 @@ import pytest
 import specc
 from specc.api.backends import open_programs
 from specc.cli import main
+from specc.generate.loop import DecodeLoop
 from specc.generate.request import make_requests, open_decoder
 from specc.generate.runners.encoder import EncoderRunner
 from tests import seq2seq
 from tests.ascend.helpers import SOC
 from tests.decoders import edited
 from tests.seq2seq import BINS, FRAMES, LAYERS, NO_REPEATS, POSITIONS, START, TEXTS, VOCABULARY, Exported
-from tests.sharding import values
+from tests.sharding import model, values
 
 pytestmark = pytest.mark.filterwarnings("ignore::specc.SpeccWarning")
 
@@ -63,7 +64,43 @@ def test_the_plan_is_megatron_s_and_shared_weights_are_stored_once(text, bundle)
 
 @pytest.mark.parametrize("plan", [{"tp": 2}, {"tp": 8}, {"dp": 2, "pp": 2}], ids=str)
 def test_texts_of_different_lengths_share_the_steps(text, tmp_path, expected, plan):
-    assert answers(specc.compile(text, tmp_path / "bundle", **plan), TEXTS) == expected
+    with specc.Generator(specc.compile(text, tmp_path / "bundle", **plan)) as generator:
+        assert generator._decoder.programs[0].manifest.decoder.span
+        assert generator.generate(TEXTS, max_new_tokens=12).tokens == expected
+        assert generator.generate(TEXTS[1], max_new_tokens=12).tokens == expected[1:2]  # while other lanes are idle
+
+
+def test_a_text_joins_others_and_takes_a_longer_one_s_slot(bundle, expected):
+    with specc.Generator(bundle) as generator:
+        requests = make_requests(generator._interface, generator._text, TEXTS, max_new_tokens=12)
+        loop, order, found = DecodeLoop(generator._decoder, 2), [1, 2, 0, 1], [[], [], [], []]
+        for turn in range(60):
+            if turn in range(0, 12, 3):
+                loop.add(turn // 3, requests[order[turn // 3]])
+            for number, token, _ in loop.advance():
+                found[number].append(token)
+    assert found == [expected[index] for index in order]
+
+
+def test_stages_without_encodings_bind_with_the_others_under_mpi(text, tmp_path, expected, capfd):
+    made = specc.compile(text, tmp_path / "bundle", tp=2, pp=2)
+    flags = ["--backend=mpi", "--max-new-tokens=12", "--json", *(f"--token-ids={it}" for it in TEXTS)]
+    assert main(["generate", str(made.path), *flags]) == 0
+    assert json.loads(capfd.readouterr().out)["tokens"] == expected
+
+
+def test_graphs_that_are_not_wired_by_name_are_not_joined(tmp_path):
+    onnx.save(model("g (float[b,4] x) => (float[b,4] code) { code = Relu(x) }"), tmp_path / "encoder.onnx")
+    onnx.save(model("g (float[b,4] z) => (float[b,4] y) { y = Neg(z) }"), tmp_path / "decoder.onnx")
+    with pytest.raises(specc.SpeccError, match="takes none of its results"):
+        specc.check(tmp_path, tp=2)
+
+
+def test_an_encoder_without_a_mask_hides_nothing(tmp_path, expected):
+    folder, encoder = seq2seq.save(tmp_path / "model", **NO_REPEATS), seq2seq.encoder()
+    del encoder.graph.input[1]
+    onnx.save(edited(encoder, "kept = GreaterOrEqual(input_ids, origin)", origin=0), folder / "encoder_model.onnx")
+    assert answers(specc.compile(folder, tmp_path / "bundle", tp=2), TEXTS) == expected
 
 
 def test_a_decoder_that_is_not_the_step_gives_the_same(bundle, expected):

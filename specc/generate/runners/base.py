@@ -41,8 +41,8 @@ class Runner(ABC):
         self._encoder = decoder.encoder and EncoderRunner(decoder.interface, decoder.encoder)
         self._encoded: dict[tuple[int, int, int], TextInputs] = {}  # for each slot, what its encodings were made of
         is_step = bool(self._decoder.span)
-        self.limits = Limits(decoder.longest, chunk, banks=stages, switches=decoder.switches, knows_length=is_step)
-        self.limits, self.slots = self.limits._replace(rewinds=is_step and not self._replaced), slots
+        limits = Limits(decoder.longest, chunk, banks=stages, switches=decoder.switches)
+        self.limits, self.slots = limits._replace(knows_length=is_step, rewinds=is_step and not self._replaced), slots
 
     def run(self, step: Step, of_replicas: bool = False) -> RankLogits:
         """Reads the step's new tokens into its slots.
@@ -88,9 +88,8 @@ class Runner(ABC):
 
     def _held_rows(self, step: Step, name: str, rank: int) -> Iterator[tuple[int, int]]:
         """Yields each row of the step that has new tokens, if the rank holds that input's, and its place there."""
-        for place, row in enumerate(
-            _rows_of(self._batch * len(step.places), self._programs[0].consumers[name][rank][:1])
-        ):
+        part = self._programs[0].consumers[name][rank][:1]
+        for place, row in enumerate(_rows_of(self._batch * len(step.places), part)):
             if step.new[row % len(step.new)]:
                 yield row % len(step.new), place
 

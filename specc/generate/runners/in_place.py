@@ -14,11 +14,9 @@ from specc.bundle.decoder_feeds import cache_shape
 from specc.bundle.ports import piece_shape
 from specc.generate.load import LoadedDecoder
 from specc.generate.runners.base import Runner
-from specc.generate.runners.encoder import EncodedRow
 from specc.generate.scheduler import Step
 from specc.runtime.executor import RankValues, Replay
 from specc.runtime.state import ShardedState, ShardedTensor
-from specc.schemas.bundle_pb2 import Decoder
 from specc.source.constant import Array
 
 _KEPT_REPLAYS = 4
@@ -40,10 +38,12 @@ class InPlaceRunner(Runner):
         self._filled = np.zeros((self.limits.banks, self._places), int)  # the slots of each place that were written
         self._rooms = [0] * self.limits.banks
         self._replays: dict[tuple[int, range, int], Replay[Any]] = {}
-        self._encodings: list[dict[tuple[str, int], Array]] = [{} for _ in self._states]  # by name and rank
+        self._encodings = [encoding.tensor for encoding in self._decoder.encoder.encodings]
+        self._encoded_rooms = [0] * self.limits.banks
         for state in self._states:
             for each in self._replaced:  # the new state has a buffer too, since only some rows are to take it
-                state.tensors |= {name: self._zeros(each, 0) for name in (each.past, each.present)}
+                shape = cache_shape(self._manifest, each, self._batch, 0)
+                state.tensors |= {name: self._zeros(each.past, shape) for name in (each.past, each.present)}
 
     def _call(self, step: Step) -> RankValues[Any]:
         (loaded,), feeds, key = self._programs, self._feeds(step, step.width), (step.bank, step.places, step.width)
@@ -52,13 +52,14 @@ class InPlaceRunner(Runner):
         for row, cached in enumerate(step.cached):
             place = step.bank, step.places[row % len(step.places)]
             self._filled[place] = max(self._filled[place], cached + step.width)
-        for encoded in self._encoded_rows(step):
-            self._keep_encoding(step, encoded)
+        if self._encodings and not all(step.cached):
+            self._encode(step)
         replay = self._replays.pop(key, None) or self._bind(step, self._lengths(feeds[self._decoder.tokens]))
         self._replays = dict([*self._replays.items(), (key, replay)][-_KEPT_REPLAYS * self.limits.banks :])
         states = list(self._replaced_rows(step))
-        for past, _, _ in (state for state in states if not step.cached[state[2]]):
-            past[...] = 0
+        for past, _, row in states:
+            if not step.cached[row]:
+                past[...] = 0
         replay.run(values := loaded.scatter(feeds))
         for past, present, _ in states:
             past[...] = present
@@ -72,17 +73,26 @@ class InPlaceRunner(Runner):
                 for row, place in self._held_rows(step, each.past, rank):
                     yield past[step.places[place]], tensors[each.present].pieces[rank][step.places[place]], row
 
-    def _keep_encoding(self, step: Step, encoded: EncodedRow) -> None:
-        """Copies a text's encoding to its place, with zeros after it. The buffer grows for a longer one."""
-        buffers, key, row = self._encodings[step.bank], encoded[:2], encoded.piece[encoded.source]
-        old = buffers.get(key, row[None][:0])
-        if key not in buffers or np.greater(row.shape, old.shape[1:]).any():
-            buffers[key] = _untouched_zeros((self._places, *np.maximum(row.shape, old.shape[1:])), row.dtype)
-            buffers[key][tuple(map(slice, old.shape))], self._replays = old, {}
-        place = buffers[key][step.places[encoded.target]]
-        if place.shape != row.shape:
-            place[...] = 0
-        place[tuple(map(slice, row.shape))] = row
+    def _encode(self, step: Step) -> None:
+        """Puts the encodings of each text that starts in its place, with zeros after them.
+
+        All ranks grow their buffers at the same step, since they must bind them together.
+        """
+        tensors = self._states[step.bank].tensors
+        if (room := max(self._encoded_length(row) for row in step.rows if row and row.inputs)) > self._encoded_rooms[
+            step.bank
+        ]:
+            self._encoded_rooms[step.bank], self._replays = room, {}
+            for tensor in self._encodings:
+                grown = self._zeros(tensor.name, (self._batch, *(length.size or room for length in tensor.shape[1:])))
+                for rank, piece in tensors[tensor.name].pieces.items() if tensor.name in tensors else ():
+                    grown.pieces[rank][tuple(map(slice, piece.shape))] = piece
+                tensors[tensor.name] = grown
+        for name, rank, piece, source, target in self._encoded_rows(step):
+            place = tensors[name].pieces[rank][step.places[target]]
+            if place.shape != piece.shape[1:]:
+                place[...] = 0
+            place[tuple(map(slice, piece.shape[1:]))] = piece[source]
 
     def _bind(self, step: Step, lengths: Mapping[str, int]) -> Replay[Any]:
         buffers: dict[int, dict[str, Array]] = defaultdict(dict)
@@ -91,8 +101,9 @@ class InPlaceRunner(Runner):
             for rank, buffer in tensors[each.past].pieces.items():
                 buffers[rank][each.past] = past = buffer[places]
                 buffers[rank][each.present] = tensors[each.present].pieces[rank][places] if each.is_replaced else past
-        for (name, rank), buffer in self._encodings[step.bank].items():
-            buffers[rank][name] = buffer[places]
+        for name in (tensor.name for tensor in self._encodings):
+            for rank, buffer in tensors[name].pieces.items():
+                buffers[rank][name] = buffer[places]
         return self._programs[0].bind(lengths, buffers)
 
     def _grow(self, bank: int, room: int) -> None:
@@ -100,19 +111,19 @@ class InPlaceRunner(Runner):
         tensors = self._states[bank].tensors
         self._rooms[bank], self._replays = room, {}
         for each in self._appended:
-            grown = self._zeros(each, room)
+            grown = self._zeros(each.past, cache_shape(self._manifest, each, self._batch, room))
             for rank, piece in tensors[each.past].pieces.items() if each.past in tensors else ():
                 for place, filled in enumerate(self._filled[bank]):
                     grown.pieces[rank][place, :, :filled] = piece[place, :, :filled]
             tensors[each.past] = grown
 
-    def _zeros(self, cache: Decoder.Cache, slots: int) -> ShardedTensor:
-        (loaded,), whole = self._programs, cache_shape(self._manifest, cache, self._batch, slots)
-        holders, dtype = loaded.consumers[cache.past], self._dtype(cache.past)
-        shapes = {rank: piece_shape(cache.past, whole, holders[rank])[1:] for rank in holders.keys() & loaded.ranks}
-        return ShardedTensor(
-            holders, {rank: _untouched_zeros((self._places, *it), dtype) for rank, it in shapes.items()}
-        )
+    def _zeros(self, name: str, whole: tuple[int, ...]) -> ShardedTensor:
+        """Returns an input's buffers, with a row for each place. `whole` is its shape in a call of one place."""
+        (loaded,), pieces = self._programs, {}
+        for rank in loaded.consumers[name].keys() & loaded.ranks:
+            shape = self._places, *piece_shape(name, whole, loaded.consumers[name][rank])[1:]
+            pieces[rank] = _untouched_zeros(shape, self._dtype(name))
+        return ShardedTensor(loaded.consumers[name], pieces)
 
 
 def _untouched_zeros(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:

@@ -123,7 +123,7 @@ def as_part(source: Source, folder: Path, opset: int) -> onnx.ModelProto:
     """
     assert source.path is not None
     model, data, start = source.proto, read_bytes(source.path, "the model"), 0
-    for tensor in [*model.graph.initializer, *node_tensors(every_node(model))]:
+    for tensor in [*node_tensors(model.graph.node), *model.graph.initializer]:  # in the order of the file
         if len(raw := tensor.raw_data) >= _SMALLEST_WEIGHT and (offset := data.find(raw, start)) >= 0:
             entries = [{"key": "location", "value": source.path.name}, {"key": "offset", "value": str(offset)}]
             outside = TensorProto(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims, external_data=entries)

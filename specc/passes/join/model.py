@@ -7,7 +7,7 @@ cannot show, as the `Decoder` message of `schemas/bundle.proto`.
 import copy
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,14 +20,14 @@ from specc.errors import SpeccError
 from specc.ir.builder import Builder
 from specc.ir.graph import INDEX_TYPES
 from specc.ir.names import fresh
-from specc.passes.join.compose import Composer, as_part, names_in, opset_of, pruned
+from specc.passes.join.compose import Composer, as_part, opset_of, pruned
 from specc.passes.join.merged import branch_of, cross_attention_part, switching_node, with_cache_on
 from specc.schemas.bundle_pb2 import Decoder
 from specc.source.constant import numpy_type
 from specc.source.folder import DECODER, EMBEDDING, ENCODER, FIRST_DECODER
 from specc.source.model import DECODER_KEY, ModelLike, Source, open_graphs
 
-_ENCODED = "encoder_hidden_states"
+_ENCODED, _ENCODED_MASK = "encoder_hidden_states", "encoder_attention_mask"
 _OF_THE_ENCODER = re.compile(r"^past.*(encoder|cross)")
 
 
@@ -61,19 +61,19 @@ def _joined(graphs: Mapping[str, Source]) -> Source:
     # A merged decoder by itself keeps its switch, so that `--fix` can still choose the other branch.
     model = joiner.model if len(graphs) > 1 else with_cache_on(merged)
     joiner.decoder.takes_one_token = ENCODER in parts or bool(first and _adds_one_token(merged))
-    notes = {it.key: it.value for source in graphs.values() for it in source.proto.metadata_props}
-    if lost := [
-        it.key for source in graphs.values() for it in source.proto.metadata_props if notes[it.key] != it.value
-    ]:
-        _refuse_annotations(lost)
+    notes = _metadata(graphs.values())
     onnx.helper.set_model_props(model, notes | {DECODER_KEY: json_format.MessageToJson(joiner.decoder, indent=None)})
     uncached = replace(whole, proto=_Joiner(whole, parts | {DECODER: first}, None).model if first else model)
     return replace(whole, proto=model, uncached=uncached if first or ENCODER in parts else None)
 
 
-def _refuse_annotations(differing: Sequence[str]) -> None:
-    if any(key.startswith("specc.") for key in differing):
-        raise SpeccError("its graphs have different annotations inside", "give one spec for them all with --spec")
+def _metadata(graphs: Iterable[Source]) -> dict[str, str]:
+    merged: dict[str, str] = {}
+    for entry in (entry for source in graphs for entry in source.proto.metadata_props):
+        if merged.setdefault(entry.key, entry.value) != entry.value and entry.key.startswith("specc."):
+            fix = "`specc convert FILE --to plain` removes them; then give one spec for all with --spec"
+            raise SpeccError("its graphs have different annotations inside", fix)
+    return merged
 
 
 def _adds_one_token(model: onnx.ModelProto) -> bool:
@@ -124,12 +124,29 @@ class _Joiner:
         sources |= {name: present for name, present in pasts.items() if present in outputs}
         made = self._composer.add(pruned(encoder, sources.values()), inputs, "encoder")
         offered = {f"encoder_{name}": it for name, it in inputs.items()} | {k: made[v] for k, v in sources.items()}
+        untied = len(self._open)
+        if _ENCODED_MASK in self._open.keys() - offered.keys():
+            offered[_ENCODED_MASK] = self._ones_like(offered[_ENCODED], self._open[_ENCODED_MASK])
         self._feed(offered)
         given = {info.name for info in first.graph.output} if first else set()
         if first and (wanted := {name: it for name, it in pasts.items() if name in self._open and it in given}):
             part = cross_attention_part(replace(self._whole, proto=first), wanted.values(), offered)
             made = self._composer.add(part, offered, "cross")
             self._feed({name: made[present] for name, present in wanted.items()})
+        if len(self._open) == untied:
+            fix = f'name one of its files; an encoder is joined to a decoder that takes "{_ENCODED}"'
+            raise SpeccError("this holds an encoder, and a decoder that takes none of its results", fix)
+
+    def _ones_like(self, encoded: str, mask: onnx.ValueInfoProto) -> str:
+        """Returns the mask for an encoder that takes none, and so hides nothing."""
+        emit = self._builder("unmasked")
+        shape = emit.op("Gather", emit.op("Shape", encoded), emit.sizes([0, 1]))
+        return emit.op("Expand", emit.constant(1, mask.type.tensor_type.elem_type), shape)
+
+    def _builder(self, scope: str) -> Builder:
+        emit = Builder(self._composer.opsets, self._composer.taken)
+        emit.proto, emit.scope, emit.prefix = self.model.graph, f"specc.{scope}", f"specc.{scope}/"
+        return emit
 
     def _with_own_lengths(self, info: onnx.ValueInfoProto) -> onnx.ValueInfoProto:
         """Gives an encoder's input the decoder's batch, and for each other length a name that the decoder lacks."""
@@ -149,7 +166,9 @@ class _Joiner:
         if not wired:
             return
         embedding = pruned(embedding, (info.name for info in wired))
-        tokens, *others = sorted(_required(embedding), key=lambda it: it.type.tensor_type.elem_type not in INDEX_TYPES)
+        if not (ids_inputs := [it for it in _required(embedding) if it.type.tensor_type.elem_type in INDEX_TYPES]):
+            raise SpeccError("its embedding graph takes no token ids")
+        tokens, others = ids_inputs[0], [info for info in _required(embedding) if info.name != ids_inputs[0].name]
         embedding.graph.initializer.extend(map(_no_features, others))
         shape = wired[0].type.tensor_type.shape.dim
         for own, theirs in zip(tokens.type.tensor_type.shape.dim, shape, strict=False):
@@ -159,18 +178,14 @@ class _Joiner:
         if len(wired) > 1:  # given embeddings would not tell what the decoder's other inputs are
             self._feed(self._composer.add(embedding, {tokens.name: ids}, "embedding"))
             return
-        emit = Builder(self._composer.opsets, self._composer.taken.keys() | names_in(embedding.graph))
-        emit.proto, emit.scope, emit.prefix = self.model.graph, "/given", "/given/"
+        emit = self._builder("embedding")
         zero = emit.constant(0, tokens.type.tensor_type.elem_type)
         is_given = emit.op("Less", ids, zero)
         made = self._composer.add(embedding, {tokens.name: emit.op("Where", is_given, zero, ids)}, "embedding")
         self.decoder.embeddings, name = self._declare(wired[0]), wired[0].name
-        looked_up = made[name]
-        if (kind := embedding.graph.output[0].type.tensor_type.elem_type) != wired[0].type.tensor_type.elem_type:
-            looked_up = emit.cast(looked_up, kind, wired[0].type.tensor_type.elem_type)
-        self._feed(
-            {name: emit.op("Where", emit.op("Unsqueeze", is_given, axes=[2]), self.decoder.embeddings, looked_up)}
-        )
+        looked_up = emit.cast(made[name], *(it.type.tensor_type.elem_type for it in (*embedding.graph.output, *wired)))
+        chosen = emit.op("Where", emit.op("Unsqueeze", is_given, axes=[2]), self.decoder.embeddings, looked_up)
+        self._feed({name: chosen})
 
 
 def _required(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
@@ -186,6 +201,5 @@ def _is_wanted(output: str) -> bool:
 def _no_features(info: onnx.ValueInfoProto) -> TensorProto:
     """Returns the features of no image or sound, for an embedding graph that can also take those."""
     kind = info.type.tensor_type
-    return numpy_helper.from_array(
-        np.zeros([dim.dim_value for dim in kind.shape.dim], numpy_type(kind.elem_type)), info.name
-    )
+    empty = np.zeros([dim.dim_value for dim in kind.shape.dim], numpy_type(kind.elem_type))
+    return numpy_helper.from_array(empty, info.name)

@@ -33,15 +33,8 @@ def bucket_reductions(actions: Sequence[Action], of_encoder: Container[Value]) -
         position = len(program)
         if isinstance(action, Reshard) and 0 < (nbytes := _reduced_bytes(action)) <= _SMALL_BYTES:
             value, layout, stage = action.source
-            key = (
-                action.route[0].axes,
-                layout.reduction,
-                value.dtype,
-                action.partial_dtype,
-                stage,
-                action.phase,
-                value in of_encoder,
-            )
+            call = action.phase, value in of_encoder
+            key = (action.route[0].axes, layout.reduction, value.dtype, action.partial_dtype, stage, call)
             bucket = buckets.get(key)
             if bucket and made[action.source] < bucket.position and bucket.nbytes + nbytes <= _BUCKET_BYTES:
                 action, position = dataclasses.replace(action, joins=True), bucket.position

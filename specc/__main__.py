@@ -1,7 +1,16 @@
-"""Runs the `specc` command for `python -m specc`."""
+"""The process of the `specc` command, and of `python -m specc`."""
 
+import gc
 import sys
 
 from specc.cli import main
 
-sys.exit(main())
+
+def run() -> int:
+    status = main()
+    gc.freeze()  # on its way out, Python would otherwise search every imported module for cycles
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(run())

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar, cast
 
 import onnx
@@ -42,6 +43,11 @@ def is_small(dtype: int, shape: Sequence[Size | None] | None) -> bool:
         return elements <= _MOST_INDICES
     is_native = dtype not in (TensorProto.UNDEFINED, TensorProto.STRING) and numpy_type(dtype).kind in "fiu"
     return is_native and len(shape) <= 1 and elements <= _MOST_SCALES
+
+
+@cache
+def _type_name(dtype: int) -> str:
+    return numpy_type(dtype).name  # NumPy works the name out anew each time
 
 
 class Use(NamedTuple):
@@ -153,7 +159,7 @@ class Value(onnx_ir.Value):
 
     @property
     def type_name(self) -> str:
-        return numpy_type(self.dtype).name if self.dtype else ""
+        return _type_name(self.dtype) if self.dtype else ""
 
     def __repr__(self) -> str:
         return f"{self.name} {shape_text(self.sizes)}"

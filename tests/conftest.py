@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -8,6 +9,14 @@ from hypothesis import HealthCheck, settings
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)
 settings.register_profile("explore", settings.get_profile("seeded"), derandomize=False, max_examples=3000)
 settings.load_profile("seeded")
+
+
+def pytest_configure():
+    gc.set_threshold(50_000)  # by default, the collector would walk each graph again after each call that pauses it
+
+
+def pytest_collection_finish():
+    gc.freeze()  # the modules and the tests stay to the end
 
 
 @pytest.hookimpl(wrapper=True)

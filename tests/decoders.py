@@ -123,7 +123,9 @@ def in_float16(source):
 def logits_of(source, tokens):
     """The source's logits after each of the tokens, from one call with an empty cache."""
     proto = source if isinstance(source, onnx.ModelProto) else onnx.load(source, load_external_data=False)
-    session = onnxruntime.InferenceSession(source.SerializeToString() if proto is source else source)
+    options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    session = onnxruntime.InferenceSession(source.SerializeToString() if proto is source else source, options)
     given = {"input_ids": tokens, "attention_mask": [1] * len(tokens), "position_ids": range(len(tokens))}
     feeds = {}
     for each in proto.graph.input:

@@ -1,11 +1,13 @@
 import os
 import shutil
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
 
 from tests.ascend.helpers import STAND_INS, compile_libraries
+from tests.ascend.stand_ins.atc_server import serving
 
 
 @pytest.fixture(autouse=True)
@@ -17,13 +19,23 @@ def no_real_cann(monkeypatch, tmp_path):
     monkeypatch.delenv("ASCEND_TOOLKIT_HOME", raising=False)
 
 
+@pytest.fixture(scope="session")
+def atc_script():
+    """The text of `atc`. Only an atc that is to misbehave starts afresh, since it must crash or hang as a process."""
+    with tempfile.TemporaryDirectory() as folder, serving(address := f"{folder}/atc"):
+        yield f"""#!/bin/sh
+[ -n "$STAND_IN_ATC" ] || exec "{sys.executable}" -IS "{STAND_INS / "atc_client.py"}" "{address}" "$@"
+"{sys.executable}" "{STAND_INS / "atc.py"}" "$@"
+"""
+
+
 @pytest.fixture
-def cann(monkeypatch, tmp_path):
+def cann(atc_script, monkeypatch, tmp_path):
     """An installation that has the stand-in atc. The stand-ins keep their records in its folder."""
     home = tmp_path / "cann"
     (home / "bin").mkdir(parents=True)
     (home / "version.info").write_text("Version=8.1.RC1\n")
-    (home / "bin/atc").write_text(f'#!/bin/sh\n"{sys.executable}" "{STAND_INS / "atc.py"}" "$@"\n')
+    (home / "bin/atc").write_text(atc_script)
     (home / "bin/atc").chmod(0o755)
     monkeypatch.setenv("PATH", f"{home / 'bin'}{os.pathsep}{os.environ['PATH']}")
     monkeypatch.setenv("ASCEND_HOME_PATH", str(home))

@@ -111,4 +111,5 @@ def main():
     print("ATC run success, welcome to the next use.")
 
 
-main()
+if __name__ == "__main__":
+    main()

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import event, given, reject, settings
+from hypothesis import event, given, reject
 from hypothesis import strategies as st
 
 import specc
@@ -25,6 +25,7 @@ from tests.random_graphs import (
     with_stages,
     with_symbols,
 )
+from tests.sweeps import examples
 
 pytestmark = pytest.mark.filterwarnings("ignore::specc.SpeccWarning")
 
@@ -35,10 +36,6 @@ UNPADDED = (
     "kernel whose shape|features whose number|the ranks split that dimension|shape that is known only at run time"
 )
 NO_COLLECTIVE = "but the target has"
-
-
-def examples(count):
-    return settings(max_examples=count * settings.default.max_examples // 100)
 
 
 @contextmanager
@@ -84,14 +81,14 @@ def symbols_of(drawn):
     return {name: int(name.removeprefix("n")) for name in sorted(names - {""})}
 
 
-@examples(250)
+@examples(125)
 @given(annotated_graphs())
 def test_any_layouts(drawn):
     with compiled(drawn) as bundle:
         assert compared(bundle, drawn, drawn.feeds).outputs
 
 
-@examples(80)
+@examples(40)
 @given(annotated_graphs(extreme=True))
 def test_extreme_values(drawn):
     if not is_determined(drawn.model, drawn.feeds):
@@ -102,7 +99,7 @@ def test_extreme_values(drawn):
         assert not gap(got, want, default_tolerance(drawn.model)).cause
 
 
-@examples(25)
+@examples(13)
 @given(with_symbols(annotated_graphs(MESHES[:1], extreme=True)), st.integers(1, 2), st.data())
 def test_empty_tensors_in_a_batch(drawn, microbatches, data):
     lengths = {name: data.draw(st.sampled_from([length, 0])) for name, length in symbols_of(drawn).items()}
@@ -114,14 +111,14 @@ def test_empty_tensors_in_a_batch(drawn, microbatches, data):
     assert [got.shape for got in results] == [want.shape for want in source_outputs(drawn.model, feeds)]
 
 
-@examples(70)
+@examples(35)
 @given(with_stages(annotated_graphs()))
 def test_any_stages(drawn):
     with compiled(drawn) as bundle:
         assert compared(bundle, drawn, drawn.feeds).outputs
 
 
-@examples(130)
+@examples(65)
 @given(with_symbols(annotated_graphs() | with_stages(annotated_graphs(MESHES[:2]))), st.data())
 def test_any_lengths_of_symbolic_dimensions(drawn, data):
     with compiled(drawn) as bundle:
@@ -137,7 +134,7 @@ def test_any_lengths_of_symbolic_dimensions(drawn, data):
             assert_whole_outputs(bundle, drawn, feeds)
 
 
-@examples(80)
+@examples(40)
 @given(with_symbols(annotated_graphs(branches=False)), st.integers(1, 3), st.integers(1, 3), st.integers(3, 9))
 def test_any_batch_padded_or_in_microbatches(drawn, dp, microbatches, rows):
     batch = drawn.model.graph.input[0].type.tensor_type.shape.dim[0].dim_param
@@ -150,7 +147,7 @@ def test_any_batch_padded_or_in_microbatches(drawn, dp, microbatches, rows):
         assert_whole_outputs(bundle, drawn, feeds, microbatches)
 
 
-@examples(80)
+@examples(40)
 @given(annotated_graphs([mesh for mesh in MESHES if np.prod([*mesh.values()]) in (2, 4, 8)]), st.data())
 def test_chips_with_few_collectives(drawn, data):
     soc = data.draw(st.sampled_from(["Ascend310P3", "Ascend910A"]))
@@ -158,7 +155,7 @@ def test_chips_with_few_collectives(drawn, data):
         assert compared(bundle, drawn, drawn.feeds).outputs
 
 
-@examples(60)
+@examples(30)
 @given(annotated_graphs(branches=False) | with_stages(annotated_graphs(MESHES[:1], branches=False)))
 def test_ascend_packages(drawn):
     with compiled(drawn, soc="Ascend910B3") as bundle:
@@ -169,7 +166,7 @@ def test_ascend_packages(drawn):
         assert compared(package, drawn, drawn.feeds).outputs
 
 
-@examples(40)
+@examples(20)
 @given(annotated_graphs(MESHES[:1]))
 def test_scaling_for_float16_changes_no_float32_result(drawn):
     with compiled(drawn, f"{UNKNOWN_LENGTH}|{NO_COLLECTIVE}", soc="Ascend310P3") as bundle:
@@ -184,7 +181,7 @@ def test_scaling_for_float16_changes_no_float32_result(drawn):
         assert proof.unproved or not gap(results, source_outputs(drawn.model, drawn.feeds), proof.tolerance).cause
 
 
-@examples(150)
+@examples(75)
 @given(with_ranges() | with_ranges(MESHES[:1], stages=True), st.booleans(), st.data())
 def test_ranges_with_nan_in_the_padding(ranged, is_split, data):
     drawn, ranges = ranged

@@ -126,7 +126,8 @@ def specs(case):
     return [{"mesh": {"d": ranks}, "dims": dims, "tensors": tensors} for tensors in layouts or [{}] for ranks in RANKS]
 
 
-def check(case):
+def check(case, chosen=list):
+    """`chosen` picks the specs to try."""
     if not passes_on_onnxruntime(case):
         return Outcome(set(), 0, [])
     failures, unproved = [], 0
@@ -136,7 +137,7 @@ def check(case):
             case = with_constant_settings(case)
         except Exception as error:
             return Outcome(set(), 1, [f"{case.name}: {type(error).__name__}: {error}"])
-        for spec in specs(case):
+        for spec in (tried := chosen(specs(case))):
             try:
                 bundle = specc.compile(case.model, Path(folder, "bundle"), spec=spec)
                 onnx.checker.check_model(bundle.path / "rank0.onnx")
@@ -144,9 +145,7 @@ def check(case):
             except Exception as error:
                 failures.append(f"{case.name} {spec}: {type(error).__name__}: {error}")
     nodes = case.model.graph.node
-    return Outcome(
-        {(node.domain, node.op_type) for node in nodes if len(nodes) == 1}, len(specs(case)), failures, unproved
-    )
+    return Outcome({(node.domain, node.op_type) for node in nodes if len(nodes) == 1}, len(tried), failures, unproved)
 
 
 def main(parts):

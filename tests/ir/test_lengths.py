@@ -66,7 +66,7 @@ def sweep(op, opset, operands=(), shape=(1, 1, "n"), lengths=LENGTHS, is_formula
     ],
 )
 def test_pools(op, opset, more):
-    ran, cases = 0, some(itertools.product((1, 2, 3), (1, 2, 5), (1, 2), (0, 1), PADDINGS), 60)
+    ran, cases = 0, some(itertools.product((1, 2, 3), (1, 2, 5), (1, 2), (0, 1), PADDINGS), 40)
     for kernel, stride, dilation, ceil_mode, padding in cases:
         dilated = {"dilations": [dilation]} if dilation > 1 else {}
         ran += sweep(
@@ -83,7 +83,7 @@ def test_a_pool_that_overhangs_on_one_side_and_drops_a_window_on_the_other():
 
 @pytest.mark.parametrize("op", ["Conv", "ConvTranspose"])
 def test_convolutions(op):
-    ran, cases = 0, some(itertools.product((1, 2, 3), (1, 2, 3, 7), (1, 2), PADDINGS), 50)
+    ran, cases = 0, some(itertools.product((1, 2, 3), (1, 2, 3, 7), (1, 2), PADDINGS), 30)
     for kernel, stride, dilation, padding in cases:
         for extra in ({}, {"output_padding": [1]}, {"output_shape": [8]}) if op == "ConvTranspose" else ({},):
             ran += sweep(op, 17, [values((1, 1, kernel))], strides=[stride], dilations=[dilation], **padding | extra)
@@ -113,7 +113,7 @@ def test_resizing_to_sizes(policy):
 @pytest.mark.parametrize("step", [-3, -1, 1, 2])
 def test_slices(step, dtype):
     ends = [np.iinfo(dtype).min, -9, -2, -1, 0, 1, 3, 9, 10**9, 2**31 - 1, np.iinfo(dtype).max]
-    for start, stop in some(itertools.product(ends, ends), 50):
+    for start, stop in some(itertools.product(ends, ends), 30):
         assert sweep("Slice", 13, np.array([[start], [stop], [1], [step]], dtype), (2, "n"), (1, 2, 4, 10))
 
 

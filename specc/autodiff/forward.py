@@ -6,7 +6,7 @@ from typing import Any
 
 from specc.ir.builder import Builder
 from specc.ir.graph import Graph, Value
-from specc.ir.names import fresh
+from specc.ir.write import name_nodes_apart
 from specc.layout.size import Shape, Size
 from specc.passes.fold import fold_constants
 from specc.passes.load import LOADING, load_graph
@@ -24,21 +24,13 @@ def load_for_gradients(
     fix: Mapping[str, str] | None = None,
 ) -> Graph:
     """The initializers among `weights` are its last inputs: as constants, small ones would be folded away."""
-    return load_graph(source, dims, fix, weights, (*LOADING, _raise_opset, _name_nodes_apart))
+    return load_graph(source, dims, fix, weights, (*LOADING, _raise_opset, name_nodes_apart))
 
 
 def _raise_opset(graph: Graph) -> None:
     if graph.opsets[""] < _OLDEST_OPSET:
         change_opset(graph, _OLDEST_OPSET)
         fold_constants(graph)
-
-
-def _name_nodes_apart(graph: Graph) -> None:
-    names: set[str] = set()
-    graph.taken |= {node.name: 0 for node in graph.nodes if node.name not in graph.taken}
-    for node in graph.nodes:
-        node.name = fresh(graph.taken, node.name) if node.name in names else node.name
-        names.add(node.name)
 
 
 class Writer(Builder):

@@ -6,6 +6,7 @@ import onnx
 
 from specc.ir.builder import Builder
 from specc.ir.graph import Graph, Node, Value
+from specc.ir.names import fresh
 from specc.ir.read import GraphReader, identity
 from specc.ir.write_node import model_of, store_constant, value_info, write_node
 from specc.layout.size import Symbol
@@ -41,6 +42,16 @@ def write_nodes(
         if value.constant and not value.producer():
             store_constant(model.graph, value, value.constant.stored())
     return model
+
+
+def name_nodes_apart(graph: Graph) -> None:
+    """Renames each node whose name an earlier one has, which onnxruntime refuses. A pass names nodes after tensors."""
+    for body in (graph, *graph.subgraphs()):
+        names: set[str] = set()
+        graph.taken |= {node.name: 0 for node in body if node.name not in graph.taken}
+        for node in body:
+            node.name = fresh(graph.taken, node.name) if node.name in names else node.name
+            names.add(node.name)
 
 
 def compute_sizes(graph: Graph) -> list[Node]:

@@ -14,7 +14,7 @@ from specc.gc_pause import gc_paused
 from specc.ir.graph import Graph, Value, producers
 from specc.ir.names import fresh
 from specc.ir.schema import SPECC
-from specc.ir.write import compute_sizes
+from specc.ir.write import compute_sizes, name_nodes_apart
 from specc.ir.write_node import value_info, write_node
 from specc.passes.inline import inline_functions
 from specc.passes.load import load_graph
@@ -89,6 +89,7 @@ def cut(graph: Graph, folder: Path, rank: int, ranks: int) -> Schedule:
     if graph.opsets.get(SPECC, 1) != 1:
         raise SpeccError(f"this specc runs version 1 of the domain {SPECC}", "upgrade specc")
     compute_sizes(graph)
+    name_nodes_apart(graph)
     steps: list[ScheduleStep] = []
     for run, model in cut_segments(graph, runs_of(graph.nodes)):
         steps += [_segment(model, folder)] if model else []

@@ -5,6 +5,8 @@ import pytest
 import specc
 from specc.api.backends import open_backend, open_programs
 from specc.passes.load import load_graph
+from specc.passes.rewrite import Editor
+from specc.runtime.backends.ort import OrtModel, Settings
 from specc.runtime.engine import Engine
 from specc.runtime.schedule import Segment
 from specc.runtime.segments import cut
@@ -101,3 +103,12 @@ def test_host_calls(tmp_path):
     assert engine.run(None, {"x": np.float32([1, -2, 3, 0])})[0].tolist() == [-2, -4, -6, 0]
     with pytest.raises(specc.SpeccError, match='Python function "order", which a bundle does not store'):
         specc.Session(bundle)
+
+
+def test_a_node_that_a_pass_adds_may_be_named_like_one_of_the_model(tmp_path):
+    source = model("g (float[2] x) => (float[2] y) { y = Mul(x, x) }")
+    source.graph.node[0].name = "/Mul"  # as PyTorch names a node outside all modules
+    graph = load_graph(source, passes=[])
+    graph.replace_output(graph.outputs[0], graph.values[Editor(graph).op("Mul", "y", "x")])
+    (segment,) = cut(graph, tmp_path, 0, 1).steps
+    assert OrtModel(segment.model, tmp_path, Settings(), "it")([np.float32([2, 3])])[0].tolist() == [8, 27]

@@ -62,7 +62,7 @@ def test_the_plan_is_megatron_s_and_shared_weights_are_stored_once(text, bundle)
     assert len(split) == 2 * LAYERS and not specc.check(text, dp=2).collectives
 
 
-@pytest.mark.parametrize("plan", [{"tp": 2}, {"tp": 8}, {"dp": 2, "pp": 2}], ids=str)
+@pytest.mark.parametrize("plan", [{"tp": 2}, {"tp": 8}, {"dp": 2, "pp": 2}, {"pp": 4}], ids=str)
 def test_texts_of_different_lengths_share_the_steps(text, tmp_path, expected, plan):
     with specc.Generator(specc.compile(text, tmp_path / "bundle", **plan)) as generator:
         assert generator._decoder.programs[0].manifest.decoder.span

@@ -215,3 +215,19 @@ def test_small_reductions_share_a_bucket_only_with_their_own_group_and_what_is_r
     done = shard(source, spec={"mesh": {"p": 2, "q": 4}, "tensors": {"x": ["p", "q"], "big": ["p", None]}})
     assert [(each.tensor, each.joins) for each in done.plan.collectives] == [(name, name == "b") for name in "abcde"]
     assert done.collectives == {"AllReduce": 4}
+
+
+@pytest.mark.parametrize("plan", [{"pp": 2}, {"pp": 3, "dp": 2}], ids=str)
+def test_a_table_by_position_that_every_stage_looks_up(plan):
+    source = model(
+        """g (float[N,S,8] x) => (float[N,S,8] y) {
+            shape = Shape(x)  count = Gather(shape, one)  places = Range(zero, count, one)  bias = Gather(table, places)
+            a = MatMul(x, w1)  b = Add(a, bias)  c = MatMul(b, w2)  d = Mul(c, bias)
+            e = MatMul(d, w3)  y = Add(e, bias) }""",
+        **dict.fromkeys(["w1", "w2", "w3", "table"], (8, 8)),
+        zero=0,
+        one=1,
+    )
+    batches = [{"x": values((4, length, 8)), "labels": values((4, length, 8), seed=1)} for length in (5, 7)]
+    assert len(specc.check(source, pp=plan["pp"]).collectives) == plan["pp"] - 1
+    assert_trains_as_whole(source, "squared_error", specc.Momentum(0.001), batches, **plan)

@@ -52,14 +52,18 @@ def length_producers(values: Iterable[Value], graph: Graph) -> list[Node]:
 
 def trunk(graph: Graph, rules: Rules, annotated: Container[Node]) -> list[Node]:
     """The nodes that belong to one stage: the costly and the annotated ones, and all that follows from them."""
-    found: dict[Node, None] = {}
+    found, from_inputs = dict[Node, None](), set(graph.inputs)
     for node in graph.nodes:
-        if not found.keys().isdisjoint(predecessors(node, graph)) or node in annotated or _is_costly(node, rules):
+        if reads_inputs := not from_inputs.isdisjoint(node.operands):
+            from_inputs.update(node.results)
+        follows = not found.keys().isdisjoint(predecessors(node, graph))
+        if follows or node in annotated or _is_costly(node, rules, reads_inputs):
             found[node] = None
     return list(found)
 
 
-def _is_costly(node: Node, rules: Rules) -> bool:
+def _is_costly(node: Node, rules: Rules, reads_inputs: bool) -> bool:
+    """A lookup by position alone, such as T5's bias, counts as a mask does: it follows from the inputs' lengths."""
     rule = rules[node]
     if all(value.from_weights for value in node.results):
         return False
@@ -69,7 +73,7 @@ def _is_costly(node: Node, rules: Rules) -> bool:
     return (
         is_product
         or rule.experts is not None
-        or (rule.lookup is not None and has_table)
+        or (rule.lookup is not None and has_table and reads_inputs)
         or "Conv" in node.op
         or ((rule.is_fallback or bool(node.subgraphs)) and is_float and node.op != "Range")
     )

@@ -38,7 +38,8 @@ def decoder_ranks(
     except UnsupportedError as error:
         refusal = f"this decoder cannot be built for any prompt, since {error.reason}"
         if manifest.decoder.encoder.inputs:
-            raise SpeccError(refusal) from None
+            fix = "where the plan is the cause, compile it with --tp, or with fewer stages"
+            raise SpeccError(refusal, fix) from None
         if not takes_left_padding:
             raise SpeccError(refusal, "give each length with --dim, or export the model with position_ids") from None
         if obstacle := _padding_obstacle(bundle, longest):

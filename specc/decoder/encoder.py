@@ -14,7 +14,7 @@ from specc.decoder.inputs import DecoderInputs
 from specc.decoder.interface import interface_of
 from specc.errors import SpeccError
 from specc.ir.batch import depends_on
-from specc.ir.graph import Graph, Node, Value
+from specc.ir.graph import Graph, Node, Value, downstream
 from specc.ir.schema import SPECC
 from specc.layout.size import Size, as_size, symbol
 from specc.passes.fold import infer_shapes, remove_dead_nodes
@@ -36,8 +36,8 @@ def sides_of(graph: Graph, decoder: Decoder) -> Sides:
     step = set(graph.inputs) - given
     step.update(value for value in graph.values.values() if inputs.counts_tokens(map(as_size, value.symbols)))
     while True:
-        _spread(graph, step)
-        encoder = _spread(graph, set(given)) - step
+        step = downstream(graph, step)
+        encoder = downstream(graph, given) - step
         read = {value for node in graph if not step.isdisjoint(node.results) for value in node.operands}
         if not (rowless := {value for value in encoder & {*read, *graph.outputs} if not _has_rows(value, rows)}):
             return Sides(encoder, step)
@@ -52,13 +52,6 @@ def encoder_values(graph: Graph) -> set[Value]:
     with suppress(SpeccError):
         return sides_of(graph, decoder).encoder if decoder and decoder.encoder.inputs else set()
     return set()
-
-
-def _spread(graph: Graph, values: set[Value]) -> set[Value]:
-    for node in graph:
-        if not values.isdisjoint([*node.operands, *node.results]):
-            values.update(node.results)
-    return values
 
 
 def _has_rows(value: Value, rows: Size) -> bool:

@@ -484,6 +484,15 @@ def producers(values: Iterable[Value]) -> list[Node]:
     return [node for value in values if (node := value.producer())]
 
 
+def downstream(graph: Graph, values: Iterable[Value]) -> set[Value]:
+    """Returns these values and all that follow from them. The results of one node stay together."""
+    found = set(values)
+    for node in graph.nodes:
+        if not found.isdisjoint([*node.operands, *node.results]):
+            found.update(node.results)
+    return found
+
+
 def made_by(value: Value, *ops: str) -> Node | None:
     """Returns the node that gives the value, if it is one of these standard operators."""
     node = value.producer()

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 
 from specc.errors import some, warn
-from specc.ir.graph import Graph, Node, Value
+from specc.ir.graph import Graph, Node, Value, downstream
 from specc.ir.weights import picks_experts, weights_of
 from specc.layout.mesh import Axis, count_of
 from specc.layout.size import evaluate
@@ -114,11 +114,10 @@ class TensorParallel:
         return True
 
     def _indexed(self) -> dict[Value, int]:
-        from_inputs, found = {value for value in self.graph.inputs if not value.is_weight}, {}
+        from_inputs, found = downstream(self.graph, (it for it in self.graph.inputs if not it.is_weight)), {}
         for node in self.graph.nodes:
             if from_inputs.isdisjoint(node.reads):
                 continue
-            from_inputs.update(node.results)
             if (loop := (rule := self.rules[node]).lookup) is None or node in self.inside or picks_experts(node):
                 continue
             tables = [

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from onnx import TensorProto
 
 from specc.autodiff.terms import Term
-from specc.ir.graph import Graph, Node
+from specc.ir.graph import Graph, Node, downstream
 from specc.ir.schema import PRODUCTS
 from specc.passes.rewrite import Editor, rewrite
 
@@ -17,9 +17,7 @@ _FIRST_EXPONENT, _GROWTH_STEPS = 16, 2000  # as in PyTorch's GradScaler
 
 def narrow_products(graph: Graph, dtype: int, twins: dict[str, str]) -> None:
     """The products that lead from a weight compute in `dtype`. `twins` gains the original of each new value."""
-    varying = {value for value in graph.inputs if value.dtype == TensorProto.FLOAT}
-    for node in graph.nodes:
-        varying.update(() if varying.isdisjoint(node.operands) else node.results)
+    varying = downstream(graph, (value for value in graph.inputs if value.dtype == TensorProto.FLOAT))
 
     def rule(emit: Editor, node: Node) -> str | None:
         if node.op not in PRODUCTS or node.output().dtype != TensorProto.FLOAT or node.output() not in varying:

@@ -1,9 +1,9 @@
 """Which pipeline stage runs each node."""
 
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping, Set
 
 from specc.errors import Faults, SpeccError
-from specc.ir.graph import FLOATS, Graph, Node, Value, producers
+from specc.ir.graph import FLOATS, Graph, Node, Value, downstream, producers
 from specc.rules import Rules
 from specc.schemas.spec_pb2 import NodeAnnotation
 
@@ -52,17 +52,15 @@ def length_producers(values: Iterable[Value], graph: Graph) -> list[Node]:
 
 def trunk(graph: Graph, rules: Rules, annotated: Container[Node]) -> list[Node]:
     """The nodes that belong to one stage: the costly and the annotated ones, and all that follows from them."""
-    found, from_inputs = dict[Node, None](), set(graph.inputs)
+    found, from_inputs = dict[Node, None](), downstream(graph, graph.inputs)
     for node in graph.nodes:
-        if reads_inputs := not from_inputs.isdisjoint(node.operands):
-            from_inputs.update(node.results)
         follows = not found.keys().isdisjoint(predecessors(node, graph))
-        if follows or node in annotated or _is_costly(node, rules, reads_inputs):
+        if follows or node in annotated or _is_costly(node, rules, from_inputs):
             found[node] = None
     return list(found)
 
 
-def _is_costly(node: Node, rules: Rules, reads_inputs: bool) -> bool:
+def _is_costly(node: Node, rules: Rules, from_inputs: Set[Value]) -> bool:
     """A lookup by position alone, such as T5's bias, counts as a mask does: it follows from the inputs' lengths."""
     rule = rules[node]
     if all(value.from_weights for value in node.results):
@@ -73,7 +71,7 @@ def _is_costly(node: Node, rules: Rules, reads_inputs: bool) -> bool:
     return (
         is_product
         or rule.experts is not None
-        or (rule.lookup is not None and has_table and reads_inputs)
+        or (rule.lookup is not None and has_table and not from_inputs.isdisjoint(node.operands))
         or "Conv" in node.op
         or ((rule.is_fallback or bool(node.subgraphs)) and is_float and node.op != "Range")
     )

@@ -8,7 +8,6 @@ from specc.api.backends import open_backend, open_programs
 from specc.errors import SpeccError, warning_once
 from specc.files import PathLike
 from specc.generate.load import LoadedDecoder
-from specc.generate.loop import Choice, generate
 from specc.generate.request import GenerateOptions, Prompt, Request, longest_of, make_requests, open_decoder
 from specc.generate.transcript import Generation, Token, Transcript
 
@@ -63,15 +62,15 @@ class Generator:
         with self._lock:
             decoder, requests = self._requests(prompts, options)
             transcript = Transcript(requests, self._text, streams=False)
-            for choice in generate(decoder, requests):
-                transcript.add(choice)
+            for _ in transcript.generate(decoder):
+                pass
         return transcript.generation()
 
     def stream(self, prompts: Prompts = None, **options: Unpack[GenerateOptions]) -> Iterator[Token]:
         """As `generate`, but gives each token when it is chosen."""
         with self._lock:
             decoder, requests = self._requests(prompts, options)
-        return self._tokens(generate(decoder, requests), Transcript(requests, self._text, streams=True))
+        return self._locked(Transcript(requests, self._text, streams=True).generate(decoder))
 
     def close(self) -> None:
         """Releases the ranks' weights and devices."""
@@ -90,13 +89,13 @@ class Generator:
         with self._backend.job.raise_on_all():
             return self._open_decoder(), make_requests(self._interface, self._text, prompts, **options)
 
-    def _tokens(self, choices: Iterator[Choice], transcript: Transcript) -> Iterator[Token]:
+    def _locked(self, tokens: Iterator[Token]) -> Iterator[Token]:
         while True:
             with self._lock:
                 self._open_decoder()
-                if (choice := next(choices, None)) is None:
+                if (token := next(tokens, None)) is None:
                     return
-            yield transcript.add(choice)
+            yield token
 
     def _open_decoder(self) -> LoadedDecoder:
         if self._decoder is None:

@@ -36,6 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--max-new-tokens", type=positive, metavar="N", help="for each prompt (default: the model's setting, or 256)"
     )
+    parser.add_argument("--stop", action="append", metavar="TEXT", help="end the answer before this text")
     parser.add_argument("--ignore-eos", action="store_true", help="go on after an end token")
     parser.add_argument(
         "--chat", action=argparse.BooleanOptionalAction, help="apply the chat template (default: if there is one)"
@@ -59,6 +60,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     sampling.add_argument(
         "--repetition-penalty", type=float, metavar="X", help="above 1, make the text's tokens less likely"
+    )
+    sampling.add_argument(
+        "--presence-penalty", type=float, metavar="X", help="take X from the logit of each token that the answer has"
+    )
+    sampling.add_argument(
+        "--frequency-penalty", type=float, metavar="X", help="take X from it for each time that the answer has it"
     )
     sampling.add_argument("--seed", type=length, metavar="N", help="draw the same tokens again")
     sampling.add_argument(
@@ -109,7 +116,6 @@ def _prepare(args: argparse.Namespace) -> "tuple[Interface, Text, list[Request]]
 def _work(args: argparse.Namespace, reports: bool) -> None:
     from specc.api.backends import open_backend
     from specc.generate.load import LoadedDecoder
-    from specc.generate.loop import generate
     from specc.generate.request import longest_of
     from specc.generate.transcript import Transcript
     from specc.passes.pipeline import dumping
@@ -123,7 +129,7 @@ def _work(args: argparse.Namespace, reports: bool) -> None:
         transcript = Transcript(requests, text, streams)
         try:
             with interruption(args) as is_interrupted:
-                for token in map(transcript.add, generate(decoder, requests, is_interrupted)):
+                for token in transcript.generate(decoder, is_interrupted):
                     if streams:
                         printer.add(token)
         finally:

@@ -1,36 +1,63 @@
 """Following one request from its prompt to its last token: by sampling or beam search, and for speech by windows."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from specc.generate.beams import Beams
+from specc.generate.candidates import fault_of
 from specc.generate.request import Request
 from specc.generate.sampler import TokenSampler
-from specc.generate.scheduler import TokenSequence, shared_start
+from specc.generate.slots import TokenSequence, shared_start
 from specc.generate.transcription import Transcription
 from specc.source.constant import Array
+
+
+class Logprobs(NamedTuple):
+    """A token's log-probability, and the likeliest tokens with theirs, as the model gives them before any setting."""
+
+    own: float
+    top: Sequence[tuple[int, float]]
+
+
+Settled = list[tuple[int, Logprobs | None]]  # tokens of an answer
 
 
 class Answer:
     """The tokens for one request. It keeps its `sequences`, and so their slots, until it is done.
 
-    `slots` is the most sequences that can run at once. Samplers get `seed` and `stream`.
+    `slots` is the most sequences that can run at once. Samplers get `seed` and `stream`. Unless the runner `reuses`
+    state, a prompt that was scored token by token is read again as a whole.
     """
 
-    def __init__(self, request: Request, vocabulary: int, slots: int, seed: int, stream: int) -> None:
+    def __init__(self, request: Request, vocabulary: int, slots: int, seed: int, stream: int, reuses: bool) -> None:
         self._drawing, self._request, self.is_done = (vocabulary, seed, stream), request, False
-        self.sequences = [TokenSequence([], 0) for _ in range(min(request.config.num_beams, slots))]
+        self.sequences = [TokenSequence([], 0, salt=request.salt) for _ in range(min(request.config.num_beams, slots))]
+        self._reuses = reuses
         self._transcription = Transcription(request) if request.speech else None
         self._start(self._transcription.first() if self._transcription else request)
+        if request.scores_prompt:
+            self.sequences[0].rewrite(request.prompt[:1], request.inputs)
 
     @property
     def sampler(self) -> TokenSampler | None:
         """What chooses the next token where the logits lie, or `None` if `accept` needs them all."""
-        return self._decoding.sampler
+        return self._decoding.sampler if self._request.logprobs is None else None
 
-    def accept(self, sequence: TokenSequence, result: int | Array) -> list[int]:
+    def accept(self, sequence: TokenSequence, result: int | Array) -> Settled:
         """Takes the token or the logits that follow a sequence, and returns the answer's tokens that this settles."""
+        prompt, count = self._request.prompt, self._request.logprobs
+        if self._request.scores_prompt and len(sequence.tokens) < len(prompt):
+            sequence.tokens.append(prompt[len(sequence.tokens)])
+            if len(sequence.tokens) == len(prompt) and not self._reuses:
+                sequence.cached = 0
+            tokens = sequence.tokens[-1:]
+        else:
+            tokens = self._new_tokens(sequence, result)
+        return [(it, None if count is None else _logprobs(np.asarray(result), it, count)) for it in tokens]
+
+    def _new_tokens(self, sequence: TokenSequence, result: int | Array) -> list[int]:
         tokens, transcription = self._decoding.accept(sequence, result), self._transcription
         if transcription and not transcription.is_in_last_part:
             if not self._decoding.is_done:
@@ -59,7 +86,10 @@ class _Sampling:
 
     def accept(self, sequence: TokenSequence, result: int | Array) -> list[int]:
         if not isinstance(result, int):
-            result = self._sampler.pick(_adjusted(self._request, self._sampler, self.tokens, result))
+            logits = _adjusted(self._request, self._sampler, self.tokens, result)
+            if fault := fault_of(logits.max()):
+                raise fault
+            result = self._sampler.pick(logits)
             self._sampler.append(result)
         self.tokens.append(result)
         self.is_done = result in self._request.end_tokens or len(self.tokens) == self._request.new_tokens
@@ -88,9 +118,8 @@ class _BeamSearch:
         return self._beams.best
 
     def accept(self, sequence: TokenSequence, result: int | Array) -> list[int]:
-        shifted = result - np.max(result)
         answer = sequence.tokens[len(self._request.prompt) :]
-        scores = _adjusted(self._request, self._sampler, answer, shifted - np.log(np.exp(shifted).sum()))
+        scores = _adjusted(self._request, self._sampler, answer, _log_softmax(np.asarray(result)))
         self._scores[self._reading.pop(sequence)] = scores
         if self._waiting:
             self._deal([sequence])
@@ -112,6 +141,19 @@ class _BeamSearch:
             if sequence not in self._reading and beam in self._waiting:
                 self._reading[sequence] = beam
                 sequence.rewrite(self._waiting.pop(beam), self._request.inputs)
+
+
+def _log_softmax(logits: Array) -> Array:
+    shifted: Array = logits - logits.max()
+    shifted -= np.log(np.exp(shifted).sum())
+    return shifted
+
+
+def _logprobs(logits: Array, token: int, count: int) -> Logprobs:
+    scores, count = _log_softmax(logits), min(count, len(logits))
+    best = np.sort(np.argpartition(scores, -count)[len(scores) - count :])
+    best = best[np.argsort(-scores[best], kind="stable")]
+    return Logprobs(float(scores[token]), list(zip(best.tolist(), scores[best].tolist(), strict=True)))
 
 
 def _adjusted(request: Request, sampler: TokenSampler, answer: Sequence[int], logits: Array) -> Array:

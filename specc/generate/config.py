@@ -18,11 +18,14 @@ class GenerationConfig(NamedTuple):
     min_new_tokens: int | None = None
     min_length: int = 0
     eos_token_id: Sequence[int] = ()
+    stop_strings: Sequence[str] = ()
     decoder_start_token_id: Sequence[int] = ()
     bos_token_id: Sequence[int] = ()
     # What changes the logits, whether or not a token is drawn.
     sequence_bias: Sequence[tuple[Sequence[int], float]] = ()
     repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
     no_repeat_ngram_size: int = 0
     bad_words_ids: Sequence[Sequence[int]] = ()
     forced_bos_token_id: Sequence[int] = ()
@@ -62,10 +65,11 @@ _UNSUPPORTED = {
     "encoder_repetition_penalty": 1,
     "encoder_no_repeat_ngram_size": 0,
     "token_healing": False,
-    **dict.fromkeys(["constraints", "force_words_ids", "dola_layers", "top_h", "watermarking_config"]),
-    **dict.fromkeys(["stop_strings", "max_time"]),
+    **dict.fromkeys(["constraints", "force_words_ids", "dola_layers", "top_h", "watermarking_config", "max_time"]),
 }
+_NOT_STORED = ("presence_penalty", "frequency_penalty")  # they are OpenAI's, and transformers passes them over
 _MOST_BEAMS = 64
+_MOST_STOPS, _LONGEST_STOP = 64, 256
 _OF_DRAWING = ("temperature", "top_k", "top_p", "top_h", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff")
 _TOKEN_LISTS = (
     "eos_token_id",
@@ -94,7 +98,7 @@ def stored_settings(files: TextFiles) -> dict[str, Stored]:
         name: Stored(section[name], str(files[file]))
         for file, section in sections
         for name in (*GenerationConfig._fields, *_UNSUPPORTED)
-        if section.get(name) is not None and (name != "seed" or file == "genai_config.json")
+        if section.get(name) is not None and name not in _NOT_STORED and (name != "seed" or file == "genai_config.json")
     }
 
 
@@ -128,6 +132,7 @@ def make_config(stored: Mapping[str, Stored], given: Mapping[str, Any], vocabula
         values[name] = value
     for name in values.keys() & _TOKEN_LISTS:
         values[name] = [int(token) for token in _listed(values[name]) if 0 <= token < vocabulary]
+    values["stop_strings"] = _listed(values.get("stop_strings", ()))
     if values.get("temperature") == 0 or values.get("top_k") == 1:
         values["do_sample"] = False
     if values.get("do_sample") and values.get("num_beams", 1) > 1:
@@ -175,6 +180,11 @@ def _rules(vocabulary: int) -> dict[str, tuple[str, Callable[[Any], bool]]]:
         "do_sample": ("true or false", lambda x: isinstance(x, bool)),
         "temperature": ("0 or more", lambda x: _is_number(x, 0)),
         "repetition_penalty": ("above 0", lambda x: _is_number(x, 0) and x > 0),
+        "presence_penalty frequency_penalty": ("from -2 to 2", lambda x: _is_number(x, -2, 2)),
+        "stop_strings": (
+            f"up to {_MOST_STOPS} texts of 1 to {_LONGEST_STOP} characters",
+            lambda x: _is_list(_listed(x), _is_stop) and len(_listed(x)) <= _MOST_STOPS,
+        ),
         "top_p min_p typical_p epsilon_cutoff eta_cutoff": ("from 0 to 1", lambda x: _is_number(x, 0, 1)),
         "eos_token_id bos_token_id decoder_start_token_id suppress_tokens begin_suppress_tokens": (
             "ids",
@@ -200,6 +210,10 @@ def _is_list(value: Any, is_item: Callable[[Any], bool]) -> bool:
 
 def _is_pair(value: Any, is_first: Callable[[Any], bool], is_second: Callable[[Any], bool]) -> bool:
     return isinstance(value, list | tuple) and len(value) == 2 and is_first(value[0]) and is_second(value[1])
+
+
+def _is_stop(value: Any) -> bool:
+    return isinstance(value, str) and 0 < len(value) <= _LONGEST_STOP
 
 
 def _is_whole(value: Any, least: float = -math.inf) -> bool:

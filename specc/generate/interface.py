@@ -71,11 +71,16 @@ class Interface:
         return unit_of(self.manifest, tensor_named(self.manifest.inputs, self.decoder.tokens).shape[0].symbol)
 
     @property
+    def row_pieces(self) -> int:
+        """Into how many pieces the ranks cut the batch of a cache, at the least."""
+        caches = {cache.past for cache in self.decoder.caches}
+        parts = (part_of(port) for rank in self.manifest.ranks for port in rank.inputs if port.name in caches)
+        return min((math.prod(share.pieces for share in chain(*part[:1])) for part in parts), default=1)
+
+    @property
     def has_one_row_a_rank(self) -> bool:
         """Whether each rank has a single row of its caches in the smallest batch."""
-        caches, batch = {cache.past for cache in self.decoder.caches}, self.batches[0]
-        parts = (part_of(port) for rank in self.manifest.ranks for port in rank.inputs if port.name in caches)
-        return all(math.prod(share.pieces for share in chain(*part[:1])) == batch for part in parts)
+        return self.row_pieces == self.batches[0]
 
     @property
     def keeps_caches_in_place(self) -> bool:

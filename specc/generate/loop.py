@@ -1,17 +1,18 @@
 """The loop that generates: the scheduler decides a step, the runner carries it out, and samplers choose the tokens."""
 
 import secrets
-import sys
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from specc.generate.answers import Answer
+from specc.errors import SpeccError
+from specc.generate.answers import Answer, Logprobs
 from specc.generate.candidates import PendingSample
 from specc.generate.load import LoadedDecoder
 from specc.generate.request import Request
 from specc.generate.runners import runner_for
-from specc.generate.scheduler import Scheduler, Step, TokenSequence
+from specc.generate.scheduler import Scheduler, Step
+from specc.generate.slots import TokenSequence
 from specc.source.constant import Array
 
 
@@ -21,6 +22,14 @@ class Choice(NamedTuple):
     prompt: int
     token: int
     is_last: bool
+    logprobs: Logprobs | None = None
+
+
+class Failure(NamedTuple):
+    """The end of a request that cannot go on. The others are not harmed."""
+
+    prompt: int
+    error: SpeccError
 
 
 class DecodeLoop:
@@ -42,8 +51,24 @@ class DecodeLoop:
     def has_work(self) -> bool:
         return bool(self._answers)
 
-    def add(self, number: int, request: Request) -> None:
-        answer = Answer(request, self._vocabulary, self._runner.slots, self._seed, number)
+    @property
+    def slots(self) -> int:
+        """How many texts can run at once, which for a package may be fewer than were asked for."""
+        return self._runner.slots
+
+    @property
+    def running(self) -> int:
+        """How many requests have a slot."""
+        return len({self._answers[sequence][0] for sequence in self._scheduler.running})
+
+    @property
+    def reused(self) -> int:
+        """How many tokens of all prompts so far did not have to be read."""
+        return self._scheduler.reused
+
+    def add(self, number: int, request: Request, stream: int) -> None:
+        """Adds a request. Those with one seed draw other numbers for each `stream`."""
+        answer = Answer(request, self._vocabulary, self.slots, self._seed, stream, self._runner.limits.reuses)
         for sequence in answer.sequences:
             self._answers[sequence] = number, answer
             self._scheduler.add(sequence)
@@ -51,7 +76,7 @@ class DecodeLoop:
     def cancel(self, number: int) -> None:
         self._remove([sequence for sequence, (own, _) in self._answers.items() if own == number])
 
-    def advance(self, wants_stop: bool = False) -> list[Choice]:
+    def advance(self, wants_stop: bool = False) -> Sequence[Choice | Failure]:
         """Starts a step in each bank that is free, and returns the tokens of the earliest step that has any.
 
         If any process `wants_stop`, `is_stopped` holds in all of them once that step's tokens are chosen.
@@ -78,30 +103,21 @@ class DecodeLoop:
         if samplers := {row: self._answers[sequence][1].sampler for row, sequence in step.due.items()}:
             self._pending.append((step, PendingSample(self._job, logits, samplers, self._vocabulary, wants_stop)))
 
-    def _accept(self, sequence: TokenSequence, result: int | Array) -> list[Choice]:
+    def _accept(self, sequence: TokenSequence, result: int | Array | SpeccError) -> Sequence[Choice | Failure]:
         number, answer = self._answers[sequence]
-        tokens = answer.accept(sequence, result)
+        try:
+            if isinstance(result, SpeccError):
+                raise result
+            tokens = answer.accept(sequence, result)
+        except SpeccError as error:
+            self._remove(answer.sequences, is_spoiled=True)
+            return [Failure(number, error)]
         if answer.is_done:
             self._remove(answer.sequences)
-        return [Choice(number, token, answer.is_done and index == len(tokens)) for index, token in enumerate(tokens, 1)]
+        last = len(tokens) - 1 if answer.is_done else None
+        return [Choice(number, token, index == last, logprobs) for index, (token, logprobs) in enumerate(tokens)]
 
-    def _remove(self, sequences: Sequence[TokenSequence]) -> None:
+    def _remove(self, sequences: Sequence[TokenSequence], is_spoiled: bool = False) -> None:
         for sequence in sequences:
-            self._scheduler.remove(sequence)
+            self._scheduler.remove(sequence, is_spoiled)
             del self._answers[sequence]
-
-
-def generate(
-    decoder: LoadedDecoder, requests: Sequence[Request], is_stopped: Callable[[], bool] = bool
-) -> Iterator[Choice]:
-    """Answers requests that are all known at the start. If `is_stopped` holds in any process, it ends in all."""
-    decoder.backend.job.agree("their prompts or options", [request.outline for request in requests])
-    loop = DecodeLoop(decoder, sum(request.config.num_beams for request in requests))
-    for number, request in enumerate(requests):
-        loop.add(number, request)
-    try:
-        while loop.has_work and not loop.is_stopped:
-            yield from loop.advance(is_stopped())
-    finally:
-        if not isinstance(sys.exception(), KeyboardInterrupt):  # which may have come in this process alone
-            loop.settle()

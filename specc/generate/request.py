@@ -13,7 +13,7 @@ from specc.generate.chat import Messages
 from specc.generate.config import GenerationConfig, make_config
 from specc.generate.interface import Interface
 from specc.generate.rows import given_rows, text_inputs
-from specc.generate.scheduler import TextInputs
+from specc.generate.slots import TextInputs
 from specc.generate.speech import Speech, speech_of
 from specc.generate.text import Text
 from specc.runtime.inputs import Inputs
@@ -37,6 +37,9 @@ class GenerateOptions(TypedDict, total=False):
     top_k: int | None
     top_p: float | None
     repetition_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    stop: str | Sequence[str] | None
     seed: int | None
     settings: Mapping[str, Any] | None
     chat: bool | None
@@ -58,6 +61,9 @@ class Request(NamedTuple):
     inputs: TextInputs = {}  # noqa: RUF012 - nothing changes it
     speech: Speech | None = None
     rules: Callable[[Array, Sequence[int]], Array] | None = None  # changes all logits, given the answer so far
+    logprobs: int | None = None  # how many of the likeliest tokens to report with each token's own log-probability
+    scores_prompt: bool = False  # the answer starts with the prompt's tokens after its first, for their probabilities
+    salt: str = ""  # only requests with the same one reuse each other's state
 
     @property
     def given_tokens(self) -> list[int]:
@@ -90,6 +96,8 @@ def make_requests(
     """Returns a request for each prompt, recording or row of the inputs."""
     given = _given_settings(options)
     config = make_config(text.settings, given, interface.vocabulary)
+    if config.stop_strings and not text.can_decode:
+        raise UsageError("stop texts need the model's tokenizer, and the library that reads it")
     starts = _starts(interface, text, config, prompts, options)
     room = _room(interface, text, [start.tokens for start in starts], given.get("max_new_tokens") or 1)
     requests = []
@@ -146,7 +154,7 @@ def _given_settings(options: GenerateOptions) -> dict[str, Any]:
     if not isinstance(settings := options.get("settings") or {}, Mapping):
         raise UsageError(f"the settings must map names to values, not be {settings!r:.60}")
     flags = {name: value for name, value in options.items() if name in GenerationConfig._fields and value is not None}
-    return {**settings, **flags}
+    return {**settings, **flags} | ({} if options.get("stop") is None else {"stop_strings": options["stop"]})
 
 
 def _room(interface: Interface, text: Text, prompts: Sequence[Sequence[int]], count: int) -> int:

@@ -10,7 +10,7 @@ from specc.bundle.ports import tensor_named
 from specc.bundle.read import DTYPES
 from specc.errors import SpeccError, UsageError, nearest
 from specc.generate.interface import Interface
-from specc.generate.scheduler import TextInputs
+from specc.generate.slots import TextInputs
 from specc.generate.text import Text
 from specc.layout.size import shape_text
 from specc.runtime.buckets import choose

@@ -51,7 +51,7 @@ class TokenSampler:
         """Whether `adjust` may change the next token's logits."""
         config = self._config
         always = config.sequence_bias or config.bad_words_ids or config.exponential_decay_length_penalty
-        repeats = config.repetition_penalty != 1 or config.no_repeat_ngram_size
+        repeats = config.repetition_penalty != 1 or config.no_repeat_ngram_size or self._counts_tokens()
         return bool(always or repeats or self._is_too_short() or self._forced() or self._suppressed())
 
     def adjust(self, ids: Array, scores: Array) -> Array:
@@ -64,7 +64,11 @@ class TokenSampler:
                 logits[sequence[-1]] += bias
         if (penalty := config.repetition_penalty) != 1:
             seen = logits[self._tokens]
-            logits[self._tokens] = np.where(seen < 0, seen * penalty, seen / penalty)
+            with np.errstate(all="ignore"):  # a best logit that is not finite is an error later
+                logits[self._tokens] = np.where(seen < 0, seen * penalty, seen / penalty)
+        if self._counts_tokens():
+            tokens, counts = np.unique(self._tokens[self._prompt_length :], return_counts=True)
+            logits[tokens] -= config.presence_penalty + config.frequency_penalty * counts
         logits[self._repeating() + self._completing_bad_words() + (ends if self._is_too_short() else [])] = -np.inf
         if forced := self._forced():
             logits[:] = -np.inf
@@ -85,7 +89,10 @@ class TokenSampler:
         """Returns the next token, given the whole vocabulary's adjusted logits."""
         if not self._config.do_sample:
             return int(logits.argmax())
-        order = np.argsort(-logits, kind="stable")[: np.isfinite(logits).sum()]
+        count = min(self._config.top_k or len(logits), len(logits))
+        least = np.partition(logits, -count)[-count]
+        ids = np.flatnonzero(np.isfinite(logits) & (logits >= least))
+        order = ids[np.argsort(-logits[ids], kind="stable")]
         return int(order[self.choose(logits[order], True, math.nan) or 0])
 
     def weights(self, scores: Array, top: float) -> Array:
@@ -127,6 +134,10 @@ class TokenSampler:
     @property
     def _made(self) -> int:
         return len(self._tokens) - self._prompt_length
+
+    def _counts_tokens(self) -> bool:
+        """Tells whether OpenAI's penalties apply, which count the answer's tokens and not the prompt's."""
+        return bool(self._made and (self._config.presence_penalty or self._config.frequency_penalty))
 
     def _ends_with(self, tokens: Sequence[int]) -> bool:
         return not tokens or self._tokens[-len(tokens) :] == list(tokens)

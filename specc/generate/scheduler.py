@@ -1,20 +1,15 @@
 """The scheduler: it admits texts, gives out slots and decides each step. It knows no model and no tensor."""
 
 import bisect
-import heapq
 import itertools
-import operator
 from collections import deque
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from specc.decoder.switches import Switches
+from specc.generate.slots import FreeSlots, Slot, SlotCopy, TokenSequence
 
 _MOST_IDLE = 4  # places in a row that a step carries along unused, rather than take a second step
-
-
-TextInputs = Mapping[str, Any]  # what a text has beside its tokens: the inputs of its encoder, or its embeddings
 
 
 class Limits(NamedTuple):
@@ -23,7 +18,7 @@ class Limits(NamedTuple):
     A step has a row for each of `lanes`, such as the ranks of `--dp`. Where the runner `stacks`, a step of one token
     may have several neighbouring places in each lane. Each of the `banks` takes its own steps, so that the stages of a
     pipeline work at the same time. If it has `exact_widths`, in rising order, it pads no row: each has one of those
-    numbers of new tokens, or none.
+    numbers of new tokens, or none. If it has `exact_heights`, each step has one of those numbers of places.
     """
 
     longest: int
@@ -33,44 +28,10 @@ class Limits(NamedTuple):
     stacks: bool = False
     switches: Switches = Switches()
     exact_widths: Sequence[int] = ()
+    exact_heights: Sequence[int] = ()
     knows_length: bool = False  # of the whole text, so that a chunk need not reach the text's switch
     rewinds: bool = False  # a slot can forget its last tokens and keep the others
-
-
-class Slot(NamedTuple):
-    """Where the state of one text is kept. Lower slots are given out first."""
-
-    place: int
-    bank: int
-    lane: int
-
-
-@dataclass(eq=False)
-class TokenSequence:
-    """A prompt and the tokens that have been chosen after it. It will have `longest` tokens at most."""
-
-    tokens: list[int]
-    longest: int
-    cached: int = 0  # how many of the tokens its slot has read
-    turn: int = 0  # the number of the last step that it took part in
-    inputs: TextInputs = field(default_factory=dict)
-    switch: int = 0  # the latest that the text had reached when its slot read those tokens
-    is_rewound: bool = False  # its slot has read other tokens after the `cached` ones
-
-    def rewrite(self, tokens: Sequence[int], inputs: TextInputs) -> None:
-        """Makes it another text, of which the start that its slot has read need not be read again."""
-        kept = min(self.cached, shared_start(self.tokens, tokens), len(tokens) - 1) if inputs is self.inputs else 0
-        self.is_rewound |= kept < self.cached
-        self.tokens, self.inputs, self.cached = list(tokens), inputs, kept
-
-    @property
-    def unread(self) -> int:
-        return len(self.tokens) - self.cached
-
-
-def shared_start(first: Sequence[int], second: Sequence[int]) -> int:
-    """Returns how many tokens two texts start with alike."""
-    return sum(1 for _ in itertools.takewhile(bool, map(operator.eq, first, second)))
+    reuses: bool = False  # a slot's state is the same in whichever chunks it has read its text
 
 
 class Step(NamedTuple):
@@ -83,6 +44,7 @@ class Step(NamedTuple):
     due: dict[int, TokenSequence]  # the rows whose logits choose a token
     room: int  # the most tokens that a text in this bank will have
     rows: list[TokenSequence | None]
+    copies: list[SlotCopy]  # to be made before the call
 
     @property
     def width(self) -> int:
@@ -95,26 +57,34 @@ class Scheduler:
     def __init__(self, limits: Limits, slots: int) -> None:
         self._limits, self._turn = limits, 0
         every = itertools.product(range(slots), range(limits.banks), range(limits.lanes))
-        self._free = list(itertools.starmap(Slot, itertools.islice(every, slots)))
+        own = itertools.starmap(Slot, itertools.islice(every, slots))
+        self._free = FreeSlots(own, limits.reuses, limits.rewinds, limits.stacks)
         self._waiting: deque[TokenSequence] = deque()
         self._running: dict[Slot, TokenSequence] = {}
+        self.reused = 0  # the tokens of all prompts that their slots had read before
+
+    @property
+    def running(self) -> list[TokenSequence]:
+        return list(self._running.values())
 
     def add(self, sequence: TokenSequence) -> None:
         self._waiting.append(sequence)
 
-    def remove(self, sequence: TokenSequence) -> None:
-        """Frees its slot at once."""
+    def remove(self, sequence: TokenSequence, is_spoiled: bool = False) -> None:
+        """Frees its slot at once. The state of one that `is_spoiled` is wiped."""
         if sequence in self._waiting:
             self._waiting.remove(sequence)
         for slot in [slot for slot, running in self._running.items() if running is sequence]:
             del self._running[slot]
-            heapq.heappush(self._free, slot)
+            self._free.give_back(slot, sequence, is_spoiled)
 
     def schedule(self, bank: int) -> Step | None:
         """Returns the bank's next step, and counts its tokens as read."""
         limits = self._limits
         while self._waiting and self._free:
-            self._running[heapq.heappop(self._free)] = self._waiting.popleft()
+            sequence = self._waiting.popleft()
+            self._running[self._free.take(sequence, self._running)] = sequence
+            self.reused += sequence.cached
         own = {slot: sequence for slot, sequence in self._running.items() if slot.bank == bank}
         for sequence in own.values():
             switch = self._switch_of(sequence)
@@ -124,18 +94,30 @@ class Scheduler:
         if (lead := min((it for it in own if own[it].unread), key=lambda it: own[it].turn, default=None)) is None:
             return None
         is_stacked = limits.stacks and self._takes_one(own[lead])
-        places = self._neighbours(own, lead) if is_stacked else range(lead.place, lead.place + 1)
-        rows = [own.get(Slot(place, bank, lane)) for lane in range(limits.lanes) for place in places]
+        places = self._padded(self._neighbours(own, lead) if is_stacked else range(lead.place, lead.place + 1))
+        slots = [Slot(place, bank, lane) for lane in range(limits.lanes) for place in places]
+        rows = list(map(own.get, slots))
         present = [row for row in rows if row]
         ones = {row: 1 for row in present if self._takes_one(row)}
         counts = ones if is_stacked else self._chunks(own[lead], present)
-        cached = [row.cached if row else 0 for row in rows]
+        # A free slot's text would take part in choosing a switch, and its padding must not pass the longest text.
+        most = limits.longest - max(counts.values()) if limits.switches.first is None else 0
+        cached = [own[slot].cached if slot in own else self._free.carry(slot, most) for slot in slots]
         new = [row.tokens[row.cached : row.cached + counts.get(row, 0)] if row else [] for row in rows]
         self._turn += 1
         for row, count in counts.items():
             row.cached, row.turn = row.cached + count, self._turn
         due = {index: row for index, row in enumerate(rows) if row in counts and not row.unread}
-        return Step(bank, places, cached, new, due, max(row.longest for row in own.values()), rows)
+        room = max(row.longest for row in own.values())
+        return Step(bank, places, cached, new, due, room, rows, self._free.copies.pop(bank, []))
+
+    def _padded(self, places: range) -> range:
+        """Returns the fewest places that the runner takes, with these among them."""
+        if not (heights := self._limits.exact_heights):
+            return places
+        height = heights[bisect.bisect_left(heights, len(places))]
+        start = min(places.start, heights[-1] - height)
+        return range(start, start + height)
 
     def _takes_one(self, sequence: TokenSequence) -> bool:
         return min(sequence.unread, self._limits.chunk) == 1

@@ -9,7 +9,7 @@ from specc.errors import UsageError
 from specc.generate.audio import Audio, MelSettings, log_mel, mel_settings, read_audio
 from specc.generate.interface import Interface
 from specc.generate.rows import encoder_inputs, read_rows, taken_inputs
-from specc.generate.scheduler import TextInputs
+from specc.generate.slots import TextInputs
 from specc.generate.text import Text
 from specc.generate.whisper import Whisper, is_whisper
 from specc.runtime.inputs import Inputs

@@ -1,14 +1,16 @@
-"""The tokens of a batch as they come, with their text and their times."""
+"""Answering a batch of requests that are known at the start: its tokens as they come, their text and their times."""
 
 import statistics
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from itertools import pairwise
 from time import perf_counter
 from typing import Any, NamedTuple
 
-from specc.generate.detokenizer import Detokenizer
-from specc.generate.loop import Choice
+from specc.generate.completion import Completion, FinishReason
+from specc.generate.load import LoadedDecoder
+from specc.generate.loop import Choice, DecodeLoop, Failure
 from specc.generate.request import Request
 from specc.generate.text import Text
 
@@ -20,6 +22,7 @@ class Token(NamedTuple):
     id: int
     text: str | None
     is_last: bool
+    finish_reason: FinishReason | None = None
 
 
 @dataclass(frozen=True)
@@ -30,47 +33,61 @@ class Generation:
     text: list[str] | None
     first_token_seconds: float | None
     seconds_per_token: float | None
+    finish_reasons: list[FinishReason | None]
 
     def as_dict(self) -> dict[str, Any]:
         return {key: value for key, value in asdict(self).items() if key != "text" or value is not None}
 
 
 class Transcript:
-    """Collects the tokens of a batch. Its clock starts when it is made. An end token is among them, but has no text.
+    """Collects the tokens of a batch. Its clock starts when it is made.
 
-    Unless it `streams`, the tokenizer is not loaded before the end.
+    Unless it `streams` or has stop texts to look for, the tokenizer is not loaded before the end.
     """
 
     def __init__(self, requests: Sequence[Request], text: Text, streams: bool) -> None:
         self._requests, self._text = requests, text
-        self._streams = [self._detokenizer(request) for request in requests if streams and text.can_decode]
-        self._tokens: list[list[int]] = [[] for _ in requests]
+        decodes = text.can_decode and (streams or any(request.config.stop_strings for request in requests))
+        self._completions = [Completion(request, text, decodes) for request in requests]
         self._times: list[list[float]] = [[] for _ in requests]
         self._start = perf_counter()
 
-    def add(self, choice: Choice) -> Token:
-        prompt, token, is_last = choice
-        self._tokens[prompt].append(token)
-        piece = None
-        if self._streams:
-            piece = "" if token in self._requests[prompt].end_tokens else self._streams[prompt].add(token)
-            piece += self._streams[prompt].finish() if is_last else ""
-        self._times[prompt].append(perf_counter())
-        return Token(prompt, token, piece, is_last)
+    def generate(self, decoder: LoadedDecoder, is_stopped: Callable[[], bool] = bool) -> Iterator[Token]:
+        """Answers the requests. If `is_stopped` holds in any process, it ends in all."""
+        decoder.backend.job.agree("their prompts or options", [request.outline for request in self._requests])
+        loop = DecodeLoop(decoder, sum(request.config.num_beams for request in self._requests))
+        for number, request in enumerate(self._requests):
+            loop.add(number, request, stream=number)
+        try:
+            while loop.has_work and not loop.is_stopped:
+                for choice in loop.advance(is_stopped()):
+                    if isinstance(choice, Failure):
+                        raise choice.error
+                    if not self._completions[choice.prompt].finish_reason:
+                        yield self._add(choice, loop)
+        finally:
+            if not isinstance(sys.exception(), KeyboardInterrupt):  # which may have come in this process alone
+                loop.settle()
 
     def generation(self) -> Generation:
         later = [after - before for times in self._times for before, after in pairwise(times)]
+        tokens = [completion.tokens for completion in self._completions]
         return Generation(
-            self._tokens,
-            list(map(self._decoded, self._requests, self._tokens)) if self._text.can_decode else None,
+            tokens,
+            list(map(self._decoded, self._requests, tokens)) if self._text.can_decode else None,
             max((times[0] - self._start for times in self._times if times), default=None),
             statistics.median(later) if later else None,
+            [completion.finish_reason for completion in self._completions],
         )
 
-    def _decoded(self, request: Request, tokens: Sequence[int]) -> str:
-        stream = self._detokenizer(request)
-        return "".join(stream.add(token) for token in tokens if token not in request.end_tokens) + stream.finish()
+    def _add(self, choice: Choice, loop: DecodeLoop) -> Token:
+        completion = self._completions[choice.prompt]
+        piece = completion.add(choice.token, choice.is_last)
+        if completion.finish_reason and not choice.is_last:
+            loop.cancel(choice.prompt)
+        self._times[choice.prompt].append(perf_counter())
+        return Token(choice.prompt, choice.token, piece, bool(completion.finish_reason), completion.finish_reason)
 
-    def _detokenizer(self, request: Request) -> Detokenizer:
-        """A chat's answer is a text of its own, and any other continues its prompt."""
-        return Detokenizer(self._text.tokenizer, [] if request.is_chat else request.given_tokens)
+    def _decoded(self, request: Request, tokens: Sequence[int]) -> str:
+        completion = Completion(request, self._text, decodes=True)
+        return "".join(completion.add(token, count == len(tokens)) or "" for count, token in enumerate(tokens, 1))

@@ -11,7 +11,8 @@ from specc.generate.interface import Interface
 from specc.generate.load import LoadedDecoder
 from specc.generate.rows import given_rows
 from specc.generate.runners import runner_for
-from specc.generate.scheduler import Scheduler, TextInputs, TokenSequence
+from specc.generate.scheduler import Scheduler
+from specc.generate.slots import TextInputs, TokenSequence
 from specc.generate.text import Text
 from specc.runtime.inputs import Inputs, read_inputs
 from specc.source.constant import Array

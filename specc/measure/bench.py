@@ -12,8 +12,8 @@ from specc.bundle.ports import tensor_named
 from specc.bundle.read import rank_source
 from specc.errors import SpeccError
 from specc.generate.load import LoadedDecoder
-from specc.generate.loop import generate
 from specc.generate.request import longest_of, make_requests, open_decoder
+from specc.generate.transcript import Transcript
 from specc.passes.load import load_graph
 from specc.progress import progress
 from specc.runtime.backend import Backend
@@ -140,7 +140,8 @@ def bench_generation(
         )
     decoder, firsts, laters = LoadedDecoder(interface, backend, True, longest), [], []
     for _ in range(_TEXTS):
-        first, *later = np.diff([perf_counter(), *(perf_counter() for _ in generate(decoder, requests))]).tolist()
+        tokens = Transcript(requests, text, streams=False).generate(decoder)
+        first, *later = np.diff([perf_counter(), *(perf_counter() for _ in tokens)]).tolist()
         firsts.append(first)
         laters += later
     return GenerationTiming(len(prompt), new_tokens, statistics.median(firsts), 1 / statistics.median(laters))

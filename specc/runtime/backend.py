@@ -68,6 +68,9 @@ class SegmentRunner(Protocol[Value]):
     def copy(self, target: Value, source: Value, ranges: Iterable[CopyRange]) -> None:
         """Writes into what `to_device` made of a contiguous array, after all earlier work."""
 
+    def rows(self, value: Value, rows: range) -> Value:
+        """Returns a run of a tensor's rows, to be read before the tensor changes."""
+
     def wait(self) -> None:
         """Work may only have been queued. This returns when it is done, or raises what went wrong."""
 

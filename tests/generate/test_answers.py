@@ -129,10 +129,10 @@ def test_requests_join_and_leave_between_steps(tmp_path, source, plan):
         loop, answers = DecodeLoop(generator._decoder, 3), [[] for _ in prompts]
         for turn in range(100):
             if turn in range(0, 10, 2):
-                loop.add(turn // 2, requests[turn // 2])
+                loop.add(turn // 2, requests[turn // 2], turn // 2)
             if turn == 5:
                 loop.cancel(1)
-            for number, token, _ in loop.advance():
+            for number, token, *_ in loop.advance():
                 answers[number].append(token)
     assert 0 < len(answers[1]) < 9 and not loop.has_work
     assert answers == [expected[0], expected[1][: len(answers[1])], *expected[2:]]
@@ -150,7 +150,7 @@ def test_one_long_prompt_among_short_ones_takes_memory_only_for_itself(tmp_path)
         for number, request in enumerate(
             make_requests(generator._interface, generator._text, prompts, max_new_tokens=4)
         ):
-            loop.add(number, request)
+            loop.add(number, request, number)
         while loop.has_work:
             loop.advance()
     cache = loop._runner._states[0].tensors["past_k0"].pieces[0]

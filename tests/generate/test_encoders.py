@@ -76,8 +76,8 @@ def test_a_text_joins_others_and_takes_a_longer_one_s_slot(bundle, expected):
         loop, order, found = DecodeLoop(generator._decoder, 2), [1, 2, 0, 1], [[], [], [], []]
         for turn in range(60):
             if turn in range(0, 12, 3):
-                loop.add(turn // 3, requests[order[turn // 3]])
-            for number, token, _ in loop.advance():
+                loop.add(turn // 3, requests[order[turn // 3]], 0)
+            for number, token, *_ in loop.advance():
                 found[number].append(token)
     assert found == [expected[index] for index in order]
 

@@ -89,12 +89,12 @@ def test_a_tie_goes_to_the_lowest_id():
 
 @pytest.mark.parametrize("config", [GenerationConfig(), drawing(top_k=2), drawing(top_k=0)])
 def test_nan_is_no_token(config):
-    with pytest.raises(SpeccError, match="best logit is nan"):
-        choose(np.float32([0, 7, 1, np.nan, 3, 2]), config)
+    (fault,) = choose(np.float32([0, 7, 1, np.nan, 3, 2]), config)
+    assert isinstance(fault, SpeccError) and "best logit is nan" in fault.message
 
 
 @pytest.mark.parametrize("config", [GenerationConfig(), drawing(top_k=0)])
 def test_forbidden_tokens_are_never_chosen(config):
     assert choose(SCORES, config._replace(suppress_tokens=range(1, 3000))) == [0]
-    with pytest.raises(SpeccError, match="forbid every one"):
-        choose(SCORES, config._replace(suppress_tokens=range(3000)))
+    fault, token = choose(SCORES, config._replace(suppress_tokens=range(3000)), GenerationConfig())
+    assert "forbid every one" in fault.message and token == SCORES.argmax()

@@ -5,7 +5,8 @@ import itertools
 import pytest
 
 from specc.decoder.switches import Switches
-from specc.generate.scheduler import Limits, Scheduler, TokenSequence
+from specc.generate.scheduler import Limits, Scheduler
+from specc.generate.slots import TokenSequence
 
 
 def started(lengths, slots=None, **limits):

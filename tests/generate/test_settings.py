@@ -104,7 +104,7 @@ def test_sampling_keeps_the_50_likeliest_unless_told_otherwise(tmp_path):
 
 @pytest.mark.parametrize(
     "settings",
-    [{"num_beam_groups": 4}, {"stop_strings": ["."]}, {"repetition_penalty": "1.1"}, {"bad_words_ids": [[6]]}],
+    [{"num_beam_groups": 4}, {"max_time": 2}, {"repetition_penalty": "1.1"}, {"bad_words_ids": [[6]]}],
     ids=str,
 )
 def test_a_setting_that_cannot_apply_is_refused_with_its_override(answer, bundle, capsys, settings):

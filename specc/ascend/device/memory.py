@@ -148,6 +148,17 @@ class Device:
         else:
             self.queue(self.acl.aclrtMemcpyAsync, target, size, source, size, libraries.DEVICE_TO_DEVICE)
 
+    def rows(self, buffer: Buffer, rows: range) -> Buffer:
+        """Returns a run of rows. At an aligned address they share the buffer's memory, and so must not outlive it."""
+        shape = len(rows), *buffer.shape[1:]
+        address = buffer.address + rows.start * byte_size(buffer.dtype, shape[1:])
+        if not address % libraries.COPY_ALIGNMENT:
+            return Buffer(buffer.dtype, shape, address, spare=[])
+        self.enter()
+        copied = self.empty(buffer.dtype, shape)
+        self.copy(copied.address, address, byte_size(buffer.dtype, shape))
+        return copied
+
     def close(self) -> None:
         if self._context:
             with self.held:

@@ -57,6 +57,9 @@ class AclRunner:
         for start, first, length in ranges:
             device.copy(target.address + start * width, source.address + first * width, length * width)
 
+    def rows(self, value: Buffer, rows: range) -> Buffer:
+        return self._device.rows(value, rows)
+
     def wait(self) -> None:
         self._device.wait()
 

@@ -13,7 +13,8 @@ from specc.bundle.read import DTYPES
 from specc.generate.candidates import FetchLogits, Logits
 from specc.generate.load import LoadedDecoder
 from specc.generate.runners.encoder import WHOLE, EncodedRow, EncoderRunner
-from specc.generate.scheduler import Limits, Step, TextInputs, TokenSequence
+from specc.generate.scheduler import Limits, Step
+from specc.generate.slots import SlotCopy, TextInputs, TokenSequence
 from specc.runtime.executor import RankValues
 from specc.runtime.loaded import LoadedProgram, first_holders
 from specc.runtime.state import ShardedState
@@ -30,9 +31,9 @@ class Runner(ABC):
 
     def __init__(self, decoder: LoadedDecoder, slots: int) -> None:
         self._backend, self._interface, self._programs = decoder.backend, decoder.interface, decoder.programs
-        self._variants, first = decoder.interface.variants_for(slots), decoder.programs[0]
+        self._variants, first = decoder.interface.variants_for(1), decoder.programs[0]
         self._manifest, self._decoder = first.manifest, first.manifest.decoder
-        self._batch = self._variants[-1].batch or decoder.interface.row_unit
+        self._batch = self._variants[-1].batch or decoder.interface.row_unit  # the rows of one place
         self._logit_places: dict[tuple[int, bool], dict[int, tuple[Array, Array]]] = {}
         stages = 1 if len(first.ranks) > 1 else 1 + max(rank.stage for rank in first.manifest.ranks)
         chunk = 1 if self._decoder.takes_one_token else decoder.longest if decoder.pools_tokens else _CHUNK
@@ -41,7 +42,9 @@ class Runner(ABC):
         self._encoder = decoder.encoder and EncoderRunner(decoder.interface, decoder.encoder)
         self._encoded: dict[tuple[int, int, int], TextInputs] = {}  # for each slot, what its encodings were made of
         is_step = bool(self._decoder.span)
-        limits = Limits(decoder.longest, chunk, banks=stages, switches=decoder.switches)
+        limits = Limits(
+            decoder.longest, chunk, banks=stages, switches=decoder.switches, reuses=not decoder.pools_tokens
+        )
         self.limits, self.slots = limits._replace(knows_length=is_step, rewinds=is_step and not self._replaced), slots
 
     def run(self, step: Step, of_replicas: bool = False) -> RankLogits:
@@ -92,6 +95,13 @@ class Runner(ABC):
         for place, row in enumerate(_rows_of(self._batch * len(step.places), part)):
             if step.new[row % len(step.new)]:
                 yield row % len(step.new), place
+
+    def _copied_ranks(self, copy: SlotCopy, name: str) -> Iterator[int]:
+        """Yields the ranks of this process that hold the copy's lane of a cache, of which each holds one lane."""
+        first, lanes = self._programs[0], self.limits.lanes
+        for rank in first.consumers[name].keys() & first.ranks:
+            if any(row % lanes == copy.target.lane for row in _rows_of(self._batch, first.consumers[name][rank][:1])):
+                yield rank
 
     def _encoded_rows(self, step: Step) -> Iterator[EncodedRow]:
         """Runs the encoder for the texts that start in this step, unless their slots have their encodings."""

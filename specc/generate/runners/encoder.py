@@ -8,7 +8,7 @@ import numpy as np
 from specc.bundle.encoder import encoded_length
 from specc.bundle.ports import take, unit_of
 from specc.generate.interface import Interface
-from specc.generate.scheduler import TextInputs
+from specc.generate.slots import TextInputs
 from specc.layout.formula import parse_size
 from specc.layout.size import evaluate
 from specc.runtime.buckets import rows_for

@@ -15,11 +15,13 @@ from specc.bundle.ports import piece_shape
 from specc.generate.load import LoadedDecoder
 from specc.generate.runners.base import Runner
 from specc.generate.scheduler import Step
+from specc.generate.slots import SlotCopy
 from specc.runtime.executor import RankValues, Replay
 from specc.runtime.state import ShardedState, ShardedTensor
 from specc.source.constant import Array
 
 _KEPT_REPLAYS = 4
+_HEADROOM = 512  # tokens that a buffer has room for beyond a text, if its answer may be that long
 
 
 class InPlaceRunner(Runner):
@@ -47,8 +49,11 @@ class InPlaceRunner(Runner):
 
     def _call(self, step: Step) -> RankValues[Any]:
         (loaded,), feeds, key = self._programs, self._feeds(step, step.width), (step.bank, step.places, step.width)
-        if (needed := max(max(step.cached) + step.width, step.room)) > self._rooms[step.bank]:
-            self._grow(step.bank, min(max(needed, 2 * self._rooms[step.bank]), self.limits.longest))
+        if (needed := max(step.cached) + step.width) > self._rooms[step.bank]:
+            foreseen = min(step.room, max(len(row.tokens) for row in step.rows if row) + _HEADROOM)
+            self._grow(step.bank, min(max(needed, foreseen, 2 * self._rooms[step.bank]), self.limits.longest))
+        for copy in step.copies:
+            self._copy(copy)
         for row, cached in enumerate(step.cached):
             place = step.bank, step.places[row % len(step.places)]
             self._filled[place] = max(self._filled[place], cached + step.width)
@@ -64,6 +69,16 @@ class InPlaceRunner(Runner):
         for past, present, _ in states:
             past[...] = present
         return values
+
+    def _copy(self, copy: SlotCopy) -> None:
+        (place, bank, _), source = copy.target, copy.source
+        self._filled[bank, place] = max(self._filled[bank, place], copy.length)
+        length = self._filled[bank, place] if source is None else copy.length
+        for each in self._decoder.caches:
+            for rank in self._copied_ranks(copy, each.past):
+                piece = self._states[bank].tensors[each.past].pieces[rank]
+                tokens = piece if each.is_replaced else piece[:, :, :length]
+                tokens[place] = 0 if source is None else tokens[source]
 
     def _replaced_rows(self, step: Step) -> Iterator[tuple[Array, Array, int]]:
         """Yields the old and the new state of each row that has new tokens, and the row's number in the step."""

@@ -20,7 +20,9 @@ class ReplacingRunner(Runner):
         super().__init__(decoder, 1)
         # GroupQueryAttention adds several tokens to a cache that has some only if it has a single row.
         if self._decoder.counts_tokens and self.limits.chunk > 1 and not decoder.interface.has_one_row_a_rank:
-            self.limits = self.limits._replace(chunk=decoder.longest)
+            self.limits = self.limits._replace(chunk=decoder.longest, reuses=False)
+        if decoder.interface.is_package:  # which has no proof that its chunks do not matter
+            self.limits = self.limits._replace(reuses=False)
         self.slots = self.limits.banks if decoder.interface.is_package else slots  # as `export` has counted them
         self._states: dict[tuple[int, range], ShardedState[Any]] = {}
         self._encodings: dict[tuple[int, range], dict[str, ShardedTensor]] = {}

@@ -235,6 +235,9 @@ class OrtRunner:
         for start, first, length in ranges:
             written[start : start + length] = read[first : first + length]
 
+    def rows(self, value: Array, rows: range) -> Array:
+        return value[rows.start : rows.stop]
+
     def wait(self) -> None:
         pass
 

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
 
+from specc.errors import SpeccError
 from specc.runtime.schedule import Schedule, Segment, Transfer
 from specc.source.constant import Array
 
@@ -77,8 +78,19 @@ class SegmentRunner(Protocol[Value]):
     def close(self) -> None: ...
 
 
+class AbandonedError(SpeccError):
+    """A transfer has no result, since the call has failed on another rank."""
+
+
 class Communicator(Protocol[Value]):
     """Moves tensors between ranks."""
+
+    @property
+    def abandon(self) -> Callable[[Transfer], None] | None:
+        """Takes the place of `exchange` on a rank whose call has failed, so that the others do not wait for it.
+
+        The members that would get something from it raise `AbandonedError`. `None` where that cannot be done.
+        """
 
     def connect(self, schedules: Mapping[int, Schedule]) -> None:
         """Prepares a program's transfers. All processes call it at once with their own ranks, before any `load`."""

@@ -10,7 +10,7 @@ from typing import Generic
 
 from specc.bundle.ports import whole_shape
 from specc.errors import SpeccError, SpeccWarning, nearest
-from specc.runtime.backend import Backend, HostValue, Value
+from specc.runtime.backend import AbandonedError, Backend, HostValue, Value
 from specc.runtime.buckets import choose, rows_for
 from specc.runtime.executor import HostFunctions, RankValues
 from specc.runtime.feeds import TensorType, host_values, type_of
@@ -68,14 +68,9 @@ class Engine(Generic[Value]):
                 "their inputs, or the outputs that they ask for", [dict(sorted(feeds.items())), *names, microbatches]
             )
             loaded = self._taking(frozenset(feeds.keys() - self.inputs.keys())) or self.programs[index]
-            with job.abort_on_error(), self._in_step(loaded):
-                if self._carry and rows.keeps_shapes:
-                    padded = rows.take(feeds, rows.padded)
-                    parts = [self._state.run(loaded, padded, loaded.replay(lengths))]
-                    self._types.update(self._carried_types(loaded, parts[0], rows))
-                else:  # outputs are joined only at the end, so that a stage goes straight on to its next part
-                    given = {name: self.fetch(name) for name in self._types} | feeds
-                    parts = [loaded.run(rows.pad(rows.take(given, part))) for part in rows.parts]
+            with self._in_step(loaded):
+                parts = self._run_parts(loaded, feeds, rows, lengths)
+            with job.abort_on_error():
 
                 def whole(name: str) -> HostValue:
                     return rows.join(name, [loaded.whole(name, part) for part in parts])
@@ -107,6 +102,28 @@ class Engine(Generic[Value]):
             self._out_of_step.clear()
             self._with_defaults_fed.clear()
             self.backend.close()
+
+    def _run_parts(
+        self, loaded: LoadedProgram[Value], feeds: Mapping[str, HostValue], rows: Rows, lengths: Mapping[str, int]
+    ) -> list[RankValues[Value]]:
+        """Returns the ranks' outputs for each part. They are joined later, so that a stage goes on to its next part.
+
+        Inputs may make a kernel fail, as an index out of range does. That is raised in all processes, which can go on.
+        """
+        job, parts, failures = self.backend.job, list[RankValues[Value]](), []
+        with job.abort_on_error():
+            if self._carry and rows.keeps_shapes:
+                parts.append(self._state.run(loaded, rows.take(feeds, rows.padded), loaded.replay(lengths)))
+                self._types.update(self._carried_types(loaded, parts[0], rows))
+                return parts
+            given = {name: self.fetch(name) for name in self._types} | dict(feeds)
+            for part in rows.parts:
+                parts.append(loaded.scatter(rows.pad(rows.take(given, part))))
+                failures.append(loaded.executor.attempt(parts[-1]))
+        with job.raise_on_all():
+            if causes := [error for error in failures if error and not isinstance(error, AbandonedError)]:
+                raise causes[0]
+        return parts
 
     def _keep_whole(self, state: Mapping[str, HostValue], loaded: LoadedProgram[Value]) -> None:
         """Keeps the state of a padded call at its true size, since the next call may run another variant."""

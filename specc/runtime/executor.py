@@ -6,7 +6,7 @@ from time import perf_counter
 from typing import Any, Generic, NamedTuple
 
 from specc.errors import SpeccError
-from specc.runtime.backend import Call, Communicator, Posted, SegmentRunner, Value
+from specc.runtime.backend import AbandonedError, Call, Communicator, Posted, SegmentRunner, Value
 from specc.runtime.buffers import RankBuffers
 from specc.runtime.schedule import HostCall, Marker, Schedule, ScheduleStep, Segment, Transfer
 from specc.runtime.transfers import meetings
@@ -78,16 +78,29 @@ class Executor(Generic[Value]):
         It uses no buffers, so several threads may run at once.
         """
         for positions, action in zip(self._order, self._unbound, strict=True):
-            start = perf_counter()
-            action.run(values)
-            clock, seconds = (
-                self.communicating if self._is_transfer(positions) else self.computing,
-                perf_counter() - start,
-            )
-            for rank in positions:
-                clock[rank] += seconds / len(positions)
+            self._run_timed(positions, action, values)
         self._runner.wait()
         self.check()
+
+    def attempt(self, values: RankValues[Value]) -> SpeccError | None:
+        """As `run`, but returns the error of a segment, once the other processes have been let through the call.
+
+        They then return an `AbandonedError`, or nothing. An error that leaves them waiting is raised.
+        """
+        actions = iter(zip(self._order, self._unbound, strict=True))
+        for positions, action in actions:
+            try:
+                self._run_timed(positions, action, values)
+            except SpeccError as error:
+                abandon = self._communicator.abandon
+                if abandon is None or (self._transfer_at(positions) and not isinstance(error, AbandonedError)):
+                    raise
+                for transfer in filter(None, (self._transfer_at(later) for later, _ in actions)):
+                    abandon(transfer)
+                return error
+        self._runner.wait()
+        self.check()
+        return None
 
     def check(self) -> None:
         """Raises if the ranks' transfers do not pair up."""
@@ -101,13 +114,20 @@ class Executor(Generic[Value]):
         """
         return Replay(self._actions(lengths if self._runner.bind else None, given or {}))
 
-    def _is_transfer(self, positions: Mapping[int, int]) -> bool:
+    def _run_timed(self, positions: Mapping[int, int], action: _Action, values: RankValues[Value]) -> None:
+        start = perf_counter()
+        action.run(values)
+        seconds, clock = perf_counter() - start, self.communicating if self._transfer_at(positions) else self.computing
+        for rank in positions:
+            clock[rank] += seconds / len(positions)
+
+    def _transfer_at(self, positions: Mapping[int, int]) -> Transfer | None:
         rank, index = next(iter(positions.items()))
-        return isinstance(self.schedules[rank].steps[index], Transfer)
+        return step if isinstance(step := self.schedules[rank].steps[index], Transfer) else None
 
     def _actions(self, lengths: Mapping[str, int] | None, given: RankValues[Array]) -> list[_Action]:
         buffers = {rank: RankBuffers(own, lengths, given.get(rank, {})) for rank, own in self.schedules.items()}
-        return [(self._bind_transfer if self._is_transfer(it) else self._bind_call)(it, buffers) for it in self._order]
+        return [(self._bind_transfer if self._transfer_at(it) else self._bind_call)(it, buffers) for it in self._order]
 
     def _bind_call(self, positions: Mapping[int, int], all_buffers: Mapping[int, RankBuffers]) -> _Action:
         ((rank, index),) = positions.items()

@@ -24,6 +24,8 @@ _Group = tuple[int, ...]
 class HcclCommunicator:
     """One HCCL communicator for each group, made from root info. That needs no rank table and no configuration."""
 
+    abandon = None  # HCCL's collectives carry nothing but their operands
+
     def __init__(self, device: Device, job: Job) -> None:
         self._device, self._job = device, job
         self._handles: dict[_Group, c_void_p] = {}

@@ -45,6 +45,8 @@ class LocalJob:
 class LocalCommunicator:
     """Carries out transfers on the arrays of ranks that share this process."""
 
+    abandon = None  # no other process waits
+
     def connect(self, schedules: Mapping[int, Schedule]) -> None:
         """Nothing to prepare: the executor sees every rank, and so sees a deadlock."""
 

@@ -124,8 +124,7 @@ class MpiJob:
         if failure is not None and rank == self.rank:
             raise failure
         errors = [
-            ERRORS[status](message, *details, place=f"rank {rank}: {place}" if rank and place else place)
-            for status, message, details, place in faults
+            ERRORS[status](message, *details, place=_on_rank(place, rank)) for status, message, details, place in faults
         ]
         raise errors[0] if len(errors) == 1 else SeveralError(errors)
 
@@ -157,3 +156,8 @@ class MpiJob:
         texts = [str(fault).removeprefix(f"rank {self.rank}: ") for fault in fatal.faults]
         sys.stderr.write("".join(f"error: rank {self.rank}: {text}\n" for text in texts))
         self._process.abort(fatal.exit_status)
+
+
+def _on_rank(place: str, rank: int) -> str:
+    """Says on which rank's host an error's place is, unless that is the first or the place is the rank."""
+    return f"rank {rank}: {place}" if rank and place not in ("", f"rank {rank}") else place

@@ -8,6 +8,7 @@ import dataclasses
 import json
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -16,7 +17,7 @@ import numpy as np
 from specc.errors import SpeccError
 from specc.ir.collectives import Collective
 from specc.layout.cut import piece_range
-from specc.runtime.backend import HostValue, Posted
+from specc.runtime.backend import AbandonedError, HostValue, Posted
 from specc.runtime.backends.arithmetic import check_operand, combined, outgoing, reduced
 from specc.runtime.backends.mpi import MpiJob
 from specc.runtime.backends.mpi_world import library, world
@@ -29,6 +30,8 @@ from specc.source.constant import Array
 _SMALL_BYTES = 1 << 14  # below it, one round of messages costs less than two rounds of fewer bytes
 _EAGER_TRIES = 2000  # before a rank that waits offers its core to others, which costs microseconds
 _SUMMED = ("float32", "float64", "int32", "int64")  # MPI has no 16-bit floats, and its max and min drop NaN
+_OUTLINE, _ABANDONED = 1, 2  # the tags of a value's outline, and of the empty message that stands for a failure
+_FAILED_ELSEWHERE = "the call has failed on another rank"
 
 
 def rehearse_job(job: MpiJob, schedule: Schedule) -> None:
@@ -83,6 +86,18 @@ class MpiCommunicator:
         if transfer.op == Collective.RECV:
             return {self._rank: self._receive(transfer.group[0])}
         return {self._rank: self._collective(transfer, to_host(operand))}
+
+    def abandon(self, transfer: Transfer) -> None:
+        """Sends the failure in place of each message of the transfer's first round, and drops those that arrive."""
+        others = [member for member in transfer.group if member != self._rank]
+        targets = [] if transfer.op == Collective.RECV else others
+        requests = [self._world.Isend(b"", member, _ABANDONED) for member in targets]
+        for member in [] if transfer.op == Collective.SEND else others:
+            if self._next_from(member).tag == _OUTLINE:
+                self._receive(member)
+            else:
+                self._message(member)
+        self._finish(requests)
 
     def bind(self, transfer: Transfer, buffer: Array) -> Callable[[], None] | None:
         if transfer.op == Collective.SEND:
@@ -150,6 +165,8 @@ class MpiCommunicator:
         statuses = [mpi.Status() for _ in requests]
         try:
             self._job.until(lambda: mpi.Request.Testall(requests, statuses))
+            if any(status.tag == _ABANDONED for status in statuses[: len(arrived)]):
+                raise AbandonedError(_FAILED_ELSEWHERE)
             if all(status.count == len(message) for status, message in zip(statuses, arrived.values(), strict=False)):
                 return
         except mpi.Exception:
@@ -159,8 +176,13 @@ class MpiCommunicator:
 
     def _swap_text(self, group: Sequence[int], sent: Sequence[Array]) -> list[Array]:
         requests = [self._post(piece, member) for member, piece in zip(group, sent, strict=True)]
-        arrived = [self._receive(member) for member in group]
+        arrived = []
+        for member in group:
+            with suppress(AbandonedError):
+                arrived.append(self._receive(member))
         self._finish([request for own in requests for request in own])
+        if len(arrived) < len(group):
+            raise AbandonedError(_FAILED_ELSEWHERE)
         return arrived
 
     def _send(self, value: HostValue, peer: int) -> None:
@@ -170,20 +192,30 @@ class MpiCommunicator:
         """The outline goes first: with symbolic dimensions, the receiver cannot know the shape."""
         buffers: list[Array] = []
         text = np.frombuffer(json.dumps(outline(value, buffers)).encode(), np.uint8)
-        return [self._world.Isend(message, peer) for message in (*messages(text), *buffers)]
+        return [self._world.Isend(message, peer, _OUTLINE) for message in (*messages(text), *buffers)]
 
     def _receive(self, peer: int) -> HostValue:
-        status, text = library().Status(), bytearray()
+        is_abandoned, text = self._next_from(peer).tag == _ABANDONED, bytearray()
         while True:
-            self._job.until(lambda: self._world.Iprobe(peer, status=status))
-            self._world.Recv(message := bytearray(status.count), peer)
-            text += message
+            text += (message := self._message(peer))
             if is_last(message):
                 break
+        if is_abandoned:
+            raise AbandonedError(_FAILED_ELSEWHERE)
         buffers: list[Array] = []
         value = allocate(json.loads(text), buffers)
         self._finish([self._world.Irecv(buffer, peer) for buffer in buffers])
         return value
+
+    def _next_from(self, peer: int) -> Any:
+        """Waits for the peer's next message, and returns its status."""
+        status = library().Status()
+        self._job.until(lambda: self._world.Iprobe(peer, status=status))
+        return status
+
+    def _message(self, peer: int) -> bytearray:
+        self._world.Recv(message := bytearray(self._next_from(peer).count), peer)
+        return message
 
     def _finish(self, requests: list[Any]) -> None:
         self._job.until(lambda: library().Request.Testall(requests))

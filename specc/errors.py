@@ -76,6 +76,18 @@ class SeveralError(SpeccError):
         return self._faults
 
 
+class ReportedError(SpeccError):
+    """Another process has printed the error."""
+
+    def __init__(self, exit_status: int) -> None:
+        super().__init__("")
+        self.exit_status = exit_status
+
+    @property
+    def faults(self) -> tuple[SpeccError, ...]:
+        return ()
+
+
 class SpeccWarning(UserWarning):
     """The result is right, but may not be what the user hoped for."""
 

@@ -1,7 +1,7 @@
 """Compiling a model on the way, for a verb that takes either a model or a bundle."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -44,10 +44,7 @@ def bundle_for(
     """Yields a bundle, and the sizes that it leaves to bind. A model's is made beside `output`, and removed after."""
     if unknown := plan.keys() - ModelPlan.__annotations__.keys():
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
-    if isinstance(model, str | os.PathLike) and Path(model, MANIFEST).exists():
-        if given := [name for name, value in plan.items() if value]:
-            flag = f"--{given[0].replace('_', '-')}"
-            raise UsageError(f"{flag} is for a model, and this bundle has its plan", "give the model, or leave it out")
+    if isinstance(model, str | os.PathLike) and is_compiled(model, plan):
         yield Path(model), sizes
         return
     source = open_model(model, plan.get("dtype"))
@@ -55,7 +52,7 @@ def bundle_for(
         raise SpeccError("the package would replace the model that it is made from", place=str(output))
     bound, open_sizes = _bound_early(source, sizes)
     options: dict[str, Any] = {**plan, "soc": soc, "dim": bound, "memory": memory if plan.get("auto") else None}
-    if not _counts_devices(source, plan):
+    if not counts_devices(source, plan):
         options["devices"] = 1
     with scratch_beside(output, "bundle") as folder:
         yield compile(source, folder / "bundle", **options).path, open_sizes
@@ -76,7 +73,18 @@ def _bound_early(source: Source, sizes: Sizes) -> tuple[dict[str, int], Sizes]:
     return early, Sizes(late, {})
 
 
-def _counts_devices(source: Source, plan: ModelPlan) -> bool:
+def is_compiled(model: PathLike, plan: Mapping[str, Any]) -> bool:
+    """Tells a bundle or a package, which takes no plan, from a model."""
+    if not Path(model, MANIFEST).exists():
+        return False
+    if given := [name for name, value in plan.items() if value]:
+        flag = f"--{given[0].replace('_', '-')}"
+        raise UsageError(f"{flag} is for a model, and this bundle has its plan", "give the model, or leave it out")
+    return True
+
+
+def counts_devices(source: Source, plan: Mapping[str, Any]) -> bool:
+    """Tells whether the options or the model say how many devices there are."""
     if any(plan.get(flag) is not None for flag in (*PRESET_AXES, "devices")) or plan.get("auto"):
         return True
     return any(spec.mesh or spec.HasField("devices") for spec in gather_specs(source, plan.get("spec"), SpecFaults()))

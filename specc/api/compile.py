@@ -11,13 +11,13 @@ from specc.api.planning import PlanOptions, check_options, make_plan, plan_model
 from specc.bundle.write import write_bundle, write_graphs
 from specc.converters.model_file import refuse_own_files
 from specc.decoder.interface import interface_of
-from specc.errors import SpeccError, UsageError, warning_once
+from specc.errors import SpeccError, UsageError, warn, warning_once
 from specc.files import PathLike, real_path, whole_file
 from specc.plan.plan import Plan
 from specc.report.plan import PlanReport
 from specc.rules import linear_in
 from specc.source.model import ModelLike, Source
-from specc.source.text_files import TextFiles, download_beside, files_beside, with_tokenizer
+from specc.source.text_files import TOKEN_IDS, TextFiles, files_of, with_tokenizer
 from specc.spec.faults import SpecFaults
 from specc.spec.shorten import shorten
 from specc.spec.text.write import to_yaml
@@ -82,7 +82,7 @@ def compile(
     Args:
         inputs: What to verify on: arrays by name, or an `.npz` file. By default they are made up.
         emit_spec: A file to write the annotations to, with those that the presets chose.
-        tokenizer: A decoder's `tokenizer.json`, its folder or `hf://` repository. By default, the one beside the model.
+        tokenizer: A `tokenizer.json`, its folder or `hf://` repository. By default, the one beside the model.
     """
     if inputs is not None and not verify:
         raise UsageError("--inputs is for --verify, which is not given")
@@ -99,11 +99,17 @@ def compile(
 
 
 def _text_files(plan: Plan) -> TextFiles:
-    if (path := plan.graph.source.path) is None or interface_of(plan.graph) is None:
+    """A decoder needs its files. An encoder of text has use for them only in a server, so it can do without."""
+    source, is_decoder = plan.graph.source, interface_of(plan.graph) is not None
+    if source.path is None or not (is_decoder or any(value.name == TOKEN_IDS for value in plan.graph.inputs)):
         return {}
-    if snapshot := plan.graph.source.snapshot:
-        return download_beside(snapshot, path)
-    return files_beside(path)
+    try:
+        return files_of(source.path, source.snapshot)
+    except SpeccError as error:
+        if is_decoder:
+            raise
+        warn(f"the bundle gets no tokenizer, so `serve` will take only tensors: {error.place}: {error.message}")
+        return {}
 
 
 def write_spec(plan: Plan, path: PathLike | None) -> None:

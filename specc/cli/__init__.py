@@ -24,6 +24,7 @@ _COMMANDS: list[str] = [
     "verify",
     "run",
     "generate",
+    "serve",
     "explain",
     "export",
     "bench",

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Iterator
 from typing import Any
 
-_PATHS = {"MODEL", "FILE", "NAME|FILE", "DIR", "OTHER", "OUT", "OUT.onnx", "X.npz", "Y.npz"}
+_PATHS = {"MODEL", "MODEL|DIR", "FILE", "NAME|FILE", "DIR", "OTHER", "OUT", "OUT.onnx", "X.npz", "Y.npz"}
 
 
 def add_about(parser: argparse.ArgumentParser) -> None:

@@ -9,7 +9,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from specc.cli.options import add_dump_passes, add_json, add_tokenizer, length, positive
-from specc.cli.ranks import add_backend, add_emulation, add_provider, add_threads, interruption, on_ranks
+from specc.cli.ranks import add_backend, add_decoder_tuning, compile_first, interruption, on_ranks
 from specc.errors import UsageError, printable
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_backend(parser)
+    add_backend(parser, takes_model=True)
     parser.add_argument("--prompt", dest="prompts", action="append", metavar="TEXT", help="several make one batch")
     parser.add_argument(
         "--token-ids", dest="prompts", action="append", type=_ids, metavar="1,2,3", help="a prompt as ids"
@@ -76,12 +76,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME=JSON",
         help="a setting of generation_config.json, such as min_p=0.1; null unsets the model's",
     )
-    add_provider(parser)
-    add_threads(parser)
-    parser.add_argument(
-        "--no-optimize", action="store_true", help="turn off fusion and onnxruntime's graph optimisation"
-    )
-    add_emulation(parser)
+    add_decoder_tuning(parser)
     add_dump_passes(parser)
     add_json(parser)
 
@@ -91,6 +86,7 @@ def run(args: argparse.Namespace) -> None:
 
     if not (args.prompts or args.audio or args.inputs):
         raise UsageError("give --prompt or --token-ids", "a model with an encoder may take --audio or --inputs instead")
+    compile_first(args)
     if not is_launched():
         _, text, _ = _prepare(args)
         if text.can_decode:
@@ -104,7 +100,7 @@ def _prepare(args: argparse.Namespace) -> "tuple[Interface, Text, list[Request]]
     from specc.generate.request import GenerateOptions, make_requests, open_decoder
 
     interface, text = open_decoder(open_programs(args.bundle), args.tokenizer)
-    options: Any = {key: getattr(args, key) for key in GenerateOptions.__annotations__}
+    options: Any = {key: getattr(args, key, None) for key in GenerateOptions.__annotations__}
     with closing(text):
         return (
             interface,

@@ -8,7 +8,7 @@ from typing import Any
 
 from specc.errors import UsageError, printable
 
-_PLAN_FLAGS = ("dtype", "dump_passes", "spec", "tp", "dp", "pp", "devices", "soc", "hardware", "reduce_in")
+_PLAN_FLAGS = ("dtype", "spec", "tp", "dp", "pp", "devices", "soc", "hardware", "reduce_in")
 _TP_FLAGS = ("sequence_parallel", "expert_parallel")
 _SEARCH_FLAGS = ("auto", "memory", "objective", "time_limit")
 
@@ -95,9 +95,13 @@ def _add_fix(flags: argparse._ActionsContainer) -> None:
 def add_plan(parser: argparse.ArgumentParser) -> None:
     plan = add_model_plan(parser, "Flags override the spec file, which overrides the model's annotations.")
     add_lengths(plan, "bind a symbolic dimension")
+    add_target(plan)
+    add_dump_passes(plan)
+
+
+def add_target(plan: argparse._ActionsContainer) -> None:
     plan.add_argument("--soc", metavar="NAME", help="use only this Ascend chip's collectives")
     plan.add_argument("--memory", metavar="SIZE", help="with --auto, what each device has, such as 32GiB")
-    add_dump_passes(plan)
 
 
 def add_model_plan(parser: argparse.ArgumentParser, description: str) -> argparse._ArgumentGroup:
@@ -147,6 +151,11 @@ def add_emit_spec(parser: argparse.ArgumentParser) -> None:
 
 def plan_options(args: argparse.Namespace) -> dict[str, Any]:
     """The flags of `add_plan`, as the Python API's keywords."""
+    return bundle_options(args) | {"dump_passes": args.dump_passes}
+
+
+def bundle_options(args: argparse.Namespace) -> dict[str, Any]:
+    """Those of them that a bundle depends on."""
     plain = {flag: getattr(args, flag) for flag in _PLAN_FLAGS + _TP_FLAGS + _SEARCH_FLAGS}
     return plain | length_options(args) | {"fix": by_name(args.fix)}
 

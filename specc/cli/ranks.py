@@ -3,34 +3,49 @@
 import argparse
 import signal
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from specc.cli.options import add_lengths, positive
-from specc.errors import InternalError, OutsideError, SpeccError, SpeccWarning
+from specc.cli.options import add_dtype, add_lengths, add_model_plan, add_target, bundle_options, positive
+from specc.errors import InternalError, OutsideError, ReportedError, SpeccError, SpeccWarning, UsageError
 from specc.signals import ENDING, handling, heeded, interrupt, status_after
 
 
-class _ReportedError(SpeccError):
-    """Another process has printed the error."""
-
-    def __init__(self, exit_status: int) -> None:
-        super().__init__("")
-        self.exit_status = exit_status
-
-    @property
-    def faults(self) -> tuple[SpeccError, ...]:
-        return ()
-
-
-def add_backend(parser: argparse.ArgumentParser, default: str | None = "local") -> None:
-    parser.add_argument("bundle", metavar="DIR", help="a bundle or an Ascend package")
+def add_backend(parser: argparse.ArgumentParser, default: str | None = "local", takes_model: bool = False) -> None:
+    """A command that `takes_model` must call `compile_first`."""
+    if takes_model:
+        parser.add_argument("bundle", metavar="MODEL|DIR", help="a bundle, an Ascend package, or a model to compile")
+        parser.add_argument("--compiled", help=argparse.SUPPRESS)  # by the process that has started this one
+        add_dtype(parser)
+        plan = add_model_plan(parser, "For a model, which is compiled into a cache. With none, it runs on one device.")
+        add_lengths(plan, "bind a symbolic dimension")
+        add_target(plan)
+    else:
+        parser.add_argument("bundle", metavar="DIR", help="a bundle or an Ascend package")
     parser.add_argument(
         "--backend",
         choices=("local", "mpi", "ascend"),
         default=default,
         help="local runs all ranks in this process, the others one process a rank",
     )
+
+
+def compile_first(args: argparse.Namespace) -> None:
+    """Replaces a model by its bundle in the cache, also for the processes that this one starts."""
+    from specc.api.bundling import is_compiled
+    from specc.api.cache import compiled
+
+    if args.compiled is None:
+        plan = bundle_options(args)
+        if args.backend == "ascend" and not is_compiled(args.bundle, plan):
+            raise UsageError("the ascend backend runs a package", "`specc export` makes one of this model")
+        args.compiled = str(compiled(args.bundle, plan))
+        args.command_line = with_flag(args.command_line, "--compiled", args.compiled)
+    args.bundle = args.compiled
+
+
+def with_flag(command_line: Sequence[str], flag: str, value: object) -> list[str]:
+    return [command_line[0], f"{flag}={value}", *command_line[1:]]
 
 
 def add_inputs(parser: argparse.ArgumentParser) -> None:
@@ -50,6 +65,15 @@ def add_provider(parser: argparse.ArgumentParser) -> None:
 
 def add_threads(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--threads", type=positive, metavar="N", help="for each rank (default: the cores, shared out)")
+
+
+def add_decoder_tuning(parser: argparse.ArgumentParser) -> None:
+    add_provider(parser)
+    add_threads(parser)
+    parser.add_argument(
+        "--no-optimize", action="store_true", help="turn off fusion and onnxruntime's graph optimisation"
+    )
+    add_emulation(parser)
 
 
 def add_tuning(parser: argparse.ArgumentParser) -> None:
@@ -82,7 +106,7 @@ def on_ranks(args: argparse.Namespace, work: Callable[[bool], None], count: Call
     if not (status := launch(ranks, args.command_line)):
         return None
     if status in ERRORS:
-        raise _ReportedError(status)
+        raise ReportedError(status)
     cause = signal.strsignal(status - 128) if status - 128 in signal.valid_signals() else f"status {status}"
     raise OutsideError(f"a rank was killed or crashed: {cause}")
 
@@ -112,12 +136,12 @@ def _as_rank(work: Callable[[bool], None]) -> None:
             ignore_signals()
     except SpeccError as error:  # it is raised in all processes: any other ends the job by itself
         if process.everyone.rank != 0:
-            raise _ReportedError(error.exit_status) from None
+            raise ReportedError(error.exit_status) from None
         process.exit_status = error.exit_status
         raise
     except KeyboardInterrupt as error:
         process.interruption, process.exit_status = error, status_after(error)
-        raise _ReportedError(process.exit_status) from None
+        raise ReportedError(process.exit_status) from None
     except BrokenPipeError:
         process.exit_status = 0
         raise

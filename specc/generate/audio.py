@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
+from io import BufferedReader
 from itertools import chain, groupby
 from numbers import Real
 from pathlib import Path
@@ -19,6 +20,7 @@ from specc.source.constant import Array
 Audio = PathLike | tuple[ArrayLike, int]
 
 LONGEST_HOURS = 4
+_LONGEST_SECONDS = LONGEST_HOURS * 3600
 _HIGHEST_RATE = 1_000_000
 _MOST_CHANNELS = 64
 _LOUDEST = 2.0**31  # no scale of PCM goes further, and the square of far more would overflow
@@ -132,20 +134,26 @@ def _mel_filters(settings: MelSettings) -> Array:
     return np.stack(filters, axis=1, dtype=np.float32)
 
 
-def _read_file(path: str, rate: int) -> Array:
+def decode_audio(file: BufferedReader, rate: int, longest: int, place: str) -> Array:
+    """Returns the mean of the channels of an open file, at this rate. It may last `longest` seconds."""
     av = _pyav()
+    if not file.peek(1):
+        raise SpeccError("this file is empty", place=place)
     try:
-        with Path(path).open("rb") as file:
-            if not file.peek(1):
-                raise SpeccError("this file is empty", place=path)
-            with av.open(file, container_options=_OPEN_OPTIONS, metadata_errors="replace") as container:
-                if (stream := container.streams.best("audio")) is None:
-                    raise SpeccError("this file has no sound", place=path)
-                _check_length((container.duration or 0) / av.time_base, path)
-                return _resampled(_decoded(container.demux(stream), path), rate, path)
+        with av.open(file, container_options=_OPEN_OPTIONS, metadata_errors="replace") as container:
+            if (stream := container.streams.best("audio")) is None:
+                raise SpeccError("this file has no sound", place=place)
+            _check_length((container.duration or 0) / av.time_base, longest, place)
+            return _resampled(_decoded(container.demux(stream), place), rate, longest, place)
     except av.FFmpegError as error:
         formats = "specc reads WAV, FLAC, MP3, M4A, Ogg, WebM and most other sound and video files, but no playlist"
-        raise SpeccError("this is no audio, or it is damaged", error.strerror, formats, place=path) from None
+        raise SpeccError("this is no audio, or it is damaged", error.strerror, formats, place=place) from None
+
+
+def _read_file(path: str, rate: int) -> Array:
+    try:
+        with Path(path).open("rb") as file:
+            return decode_audio(file, rate, _LONGEST_SECONDS, path)
     except (OSError, ValueError) as error:
         fix = ["audio is read only from files, so download it first"] if "://" in path else []
         raise SpeccError(f"cannot read this audio: {getattr(error, 'strerror', error)}", *fix, place=path) from None
@@ -180,9 +188,9 @@ def _read_samples(given: ArrayLike, own_rate: Any, rate: int) -> Array:
     if samples.ndim not in (1, 2) or (samples.ndim == 2 and not 0 < samples.shape[1] <= _MOST_CHANNELS):
         shapes = f"[frames] or [frames, channels] with 1 to {_MOST_CHANNELS} channels"
         raise UsageError(f"the samples must have the shape {shapes}, not {list(samples.shape)}")
-    _check_length(len(samples) / own_rate, "")
+    _check_length(len(samples) / own_rate, _LONGEST_SECONDS, "")
     mono = _mono(samples)
-    return mono if own_rate == rate else _resampled(_as_frames(mono, int(own_rate)), rate, "")
+    return mono if own_rate == rate else _resampled(_as_frames(mono, int(own_rate)), rate, _LONGEST_SECONDS, "")
 
 
 def _mono(samples: Array) -> Array:
@@ -202,20 +210,21 @@ def _as_frames(mono: Array, rate: int) -> Iterator[Any]:
         yield frame
 
 
-def _resampled(frames: Iterable[Any], rate: int, place: str) -> Array:
+def _resampled(frames: Iterable[Any], rate: int, longest: int, place: str) -> Array:
     """Joins PyAV's frames as mono samples at this rate. A stream may change its own rate and channels midway."""
     joined = bytearray()
     for _, alike in groupby(frames, lambda frame: (frame.sample_rate, frame.format.name, frame.layout.name)):
         resampler = _pyav().AudioResampler("flt", rate=rate, frame_size=_SAMPLES_AT_ONCE)
         for block in chain.from_iterable(map(resampler.resample, chain(alike, [None]))):
             joined += _mono(block.to_ndarray().reshape(block.samples, -1)).tobytes()
-            _check_length(len(joined) / np.float32().itemsize / rate, place)
+            _check_length(len(joined) / np.float32().itemsize / rate, longest, place)
     return np.frombuffer(joined, np.float32)
 
 
-def _check_length(seconds: float, place: str) -> None:
-    if seconds > LONGEST_HOURS * 3600:
-        raise SpeccError(f"the audio is longer than {LONGEST_HOURS} hours", "cut it into parts", place=place)
+def _check_length(seconds: float, longest: int, place: str) -> None:
+    if seconds > longest:
+        limit = f"{longest // 60} minutes" if longest % 3600 else f"{longest // 3600} hours"
+        raise SpeccError(f"the audio is longer than {limit}", "cut it into parts", place=place)
 
 
 def _is_count(value: Any, highest: int) -> bool:

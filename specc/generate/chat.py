@@ -4,6 +4,7 @@ import json
 import signal
 import subprocess
 import sys
+import threading
 import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -22,21 +23,25 @@ class ChatTemplate:
     """A model's template. Its process starts with the first chat, and lives until `close`."""
 
     def __init__(self, source: str, special_tokens: Mapping[str, str], place: str) -> None:
-        self._source, self._special_tokens, self._place = source, special_tokens, place
+        self.source, self._special_tokens, self._place = source, special_tokens, place
+        self._lock = threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
 
-    def render(self, messages: Messages) -> str:
-        """Returns the text that asks the model for the next message."""
-        chat = {"messages": list(map(_normalised, messages)), "tools": None, "documents": None}
+    def render(self, messages: Messages, variables: Mapping[str, Any] | None = None) -> str:
+        """Returns the text that asks the model for the next message. Any thread may call it."""
+        chat = {"messages": list(map(_normalised, messages)), "add_generation_prompt": True, **self._special_tokens}
+        if taken := chat.keys() & (variables or {}):
+            raise UsageError(f'the variable "{min(taken)}" of the chat template cannot be set')
         try:
-            request = json.dumps([self._source, {**self._special_tokens, **chat, "add_generation_prompt": True}])
+            request = json.dumps([self.source, {"tools": None, "documents": None, **(variables or {}), **chat}])
         except (TypeError, ValueError, RecursionError) as error:
             raise UsageError(f"chat messages may hold only what JSON can: {error}") from None
-        try:
-            reply = self._exchange(request)
-        except BaseException:
-            self.close()  # or the next chat would get this one's reply
-            raise
+        with self._lock:
+            try:
+                reply = self._exchange(request)
+            except BaseException:
+                self.close()  # or the next chat would get this one's reply
+                raise
         if "fault" in reply:
             fix = "--no-chat gives the prompt as it is"
             raise SpeccError(f"the chat template fails: {reply['fault']}", fix, place=self._place)

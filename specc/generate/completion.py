@@ -1,5 +1,6 @@
 """The text of one answer as its tokens come: where a stop text ends it, and why it has ended."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 from specc.generate.detokenizer import Detokenizer
@@ -36,11 +37,11 @@ class Completion:
         if found := [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]:
             self.finish_reason = "stop"
             return text[: min(found)[1]]
-        settled = len(text) if is_last else self._open_start(text)
+        settled = len(text) if is_last else open_start(text, self._stops)
         self._held = text[settled:]
         return text[:settled]
 
-    def _open_start(self, text: str) -> int:
-        """Returns the first place from which the rest of the text starts a stop text, or else its length."""
-        starts = (start for start in range(len(text)) if any(stop.startswith(text[start:]) for stop in self._stops))
-        return next(starts, len(text))
+
+def open_start(text: str, words: Sequence[str]) -> int:
+    """Returns the first place from which the rest of the text is the start of one of the words, or else its length."""
+    return next((start for start in range(len(text)) if any(it.startswith(text[start:]) for it in words)), len(text))

@@ -44,6 +44,7 @@ class GenerateOptions(TypedDict, total=False):
     settings: Mapping[str, Any] | None
     chat: bool | None
     system: str | None
+    template_variables: Mapping[str, Any] | None
     audio: "Audio | list[Audio] | None"
     language: str | None
     task: str | None
@@ -143,7 +144,8 @@ def _prompt_starts(interface: Interface, text: Text, batch: Sequence[Any], optio
     for index, given in enumerate(batch):
         name = f"prompt {index + 1}" if len(batch) > 1 else "the prompt"
         prompt = _with_chat(name, given, text, options)
-        starts.append(_Start(_tokens(name, prompt, text, vocabulary), isinstance(prompt[0], Mapping)))
+        ids = prompt if isinstance(prompt[0], Integral) else text.encode(prompt, options.get("template_variables"))
+        starts.append(_Start(checked_tokens(name, ids, vocabulary), isinstance(prompt[0], Mapping)))
     return starts
 
 
@@ -213,8 +215,8 @@ def _with_chat(name: str, prompt: Any, text: Text, options: GenerateOptions) -> 
     return prompt
 
 
-def _tokens(name: str, prompt: Any, text: Text, vocabulary: int) -> list[int]:
-    tokens = [int(token) for token in prompt] if isinstance(prompt[0], Integral) else text.encode(prompt)
+def checked_tokens(name: str, ids: Iterable[int], vocabulary: int) -> list[int]:
+    tokens = [int(token) for token in ids]
     if not tokens:
         raise SpeccError(f"{name} is empty: the tokenizer makes no token of it")
     if outside := [token for token in tokens if not 0 <= token < vocabulary]:
@@ -224,5 +226,9 @@ def _tokens(name: str, prompt: Any, text: Text, vocabulary: int) -> list[int]:
 
 def open_decoder(programs: Sequence[Program], tokenizer: PathLike | None = None) -> tuple[Interface, Text]:
     """Reads the decoder's interface and text files, and loads no rank."""
+    return Interface(programs), open_text(programs, tokenizer)
+
+
+def open_text(programs: Sequence[Program], tokenizer: PathLike | None) -> Text:
     folder = programs[0].folder
-    return Interface(programs), Text(with_tokenizer(files_in(folder), tokenizer), str(folder))
+    return Text(with_tokenizer(files_in(folder), tokenizer), str(folder))

@@ -72,12 +72,17 @@ def encoder_inputs(interface: Interface, text: Text, row: Mapping[str, Array]) -
     return inputs
 
 
+def longest_encoded(interface: Interface, text: Text) -> int:
+    """Returns the most tokens that the model's encoder takes."""
+    return interface.decoder.encoder.longest or text.positions or LONGEST_ENCODED_TEXT
+
+
 def _check_tokens(interface: Interface, text: Text, tokens: Array) -> None:
     encoder = interface.decoder.encoder
     if outside := [token for token in tokens.tolist() if not 0 <= token < encoder.vocabulary]:
         raise SpeccError(f"a prompt has the id {outside[0]}, outside the vocabulary of 0 to {encoder.vocabulary - 1}")
     limits = {
-        "model takes": encoder.longest or text.positions or LONGEST_ENCODED_TEXT,
+        "model takes": longest_encoded(interface, text),
         "package was exported for": interface.decoder.longest if interface.is_package else 0,
     }
     for subject, longest in limits.items():

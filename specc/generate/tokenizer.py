@@ -1,5 +1,6 @@
 """A model's `tokenizer.json`, with the tokens and options that transformers adds from the files beside it."""
 
+import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -41,8 +42,8 @@ class Tokenizer:
     def __init__(self, files: TextFiles, config: Mapping[str, Any]) -> None:
         import tokenizers
 
-        text = _EMPTY_NORMALISER.sub('{"type": "NFKC"}', read_text(files, TOKENIZER))
-        self._splits_special = bool(config.get("split_special_tokens"))
+        self._files, self._splits_special = files, bool(config.get("split_special_tokens"))
+        text = self._source()
         try:
             editable = tokenizers.Tokenizer.from_str(text)
             self._build(editable, _listed_tokens(config))
@@ -59,6 +60,12 @@ class Tokenizer:
     def encode(self, text: str, adds_special_tokens: bool) -> list[int]:
         return list(self._tokenizer.encode(text, add_special_tokens=adds_special_tokens, **self._options).ids)
 
+    def encode_with_types(self, texts: str | tuple[str, ...]) -> tuple[list[int], list[int]]:
+        """Returns the ids of a text or a pair as an encoder takes them, and the number of the text that has each."""
+        parts = [texts] if isinstance(texts, str) or self._is_compiled else texts
+        encoding = self._tokenizer.encode(*parts, **self._options)
+        return list(encoding.ids), list(encoding.type_ids)
+
     def decode(self, ids: Sequence[int]) -> str:
         """Returns the text without special tokens and Whisper's timestamps. Its spaces are not cleaned."""
         return str(self._tokenizer.decode([token for token in ids if token not in self._timestamps]))
@@ -67,13 +74,26 @@ class Tokenizer:
         """Returns the id of a special token."""
         return int(self._tokenizer.token_to_id(word))
 
+    def has(self, word: str) -> bool:
+        """Tells whether the word is one of the added tokens."""
+        return word in self._added
+
+    def as_json(self) -> str:
+        """Returns the `tokenizer.json` with all the added tokens, and with nothing that cuts or pads a text."""
+        added = [{**token, "id": self.id_of(word)} for word, token in self._added.items()]
+        return json.dumps(json.loads(self._source()) | {"added_tokens": added, "truncation": None, "padding": None})
+
+    def _source(self) -> str:
+        return _EMPTY_NORMALISER.sub('{"type": "NFKC"}', read_text(self._files, TOKENIZER))
+
     def _build(self, editable: Any, tokens: Sequence[Mapping[str, Any]]) -> None:
         """Adds the tokens, and makes the tokenizer ready to encode whole texts."""
         from tokenizers import AddedToken
 
         flags = ({flag: token[flag] for flag in _FLAGS if flag in token} for token in tokens)
         editable.add_tokens([AddedToken(token["content"], **own) for token, own in zip(tokens, flags, strict=True)])
-        if hasattr(editable, "compile"):  # from version 1 on
+        self._is_compiled = hasattr(editable, "compile")  # from version 1 on
+        if self._is_compiled:
             editable.truncation = editable.padding = None
             self._tokenizer, self._options = editable.compile(), {"encode_special_tokens": self._splits_special}
             added = self._tokenizer.added_tokens
@@ -83,6 +103,7 @@ class Tokenizer:
             editable.encode_special_tokens = self._splits_special
             self._tokenizer, self._options = editable, {}
             added = editable.get_added_tokens_decoder()
+        self.size = int(self._tokenizer.get_vocab_size())
         self._added = {token.content: token.__getstate__() for token in added.values()}
 
 

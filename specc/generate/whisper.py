@@ -64,6 +64,7 @@ class Whisper:
             _require_english(language, task)
             language = task = None
         self._prompt = self._opening(language, task)
+        self.arguments = self._settings, language, task  # which make the same conventions again
 
     @property
     def candidates(self) -> list[int]:

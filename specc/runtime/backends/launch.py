@@ -24,6 +24,8 @@ from pathlib import Path
 from specc.errors import OutsideError
 
 INSTALL = "install it: pip install mpi4py mpich"
+# The command. -P keeps the working folder, which may be a bundle from anywhere, off the import path.
+SPECC = (sys.executable, "-P", "-m", "specc")
 STOP = signal.SIGUSR1  # every mpiexec passes it on to the ranks, where Ctrl-C would make some kill them
 
 # Set by MPICH's and Intel's mpiexec and by Slurm, by PMIx, and by Open MPI.
@@ -80,8 +82,7 @@ def launch(ranks: int, arguments: Sequence[str]) -> int:
 
     After an interrupt, the ranks get a moment to clean up. A second one ends them at once.
     """
-    # -P keeps the working folder, which may be a bundle from anywhere, off the import path.
-    rank = [sys.executable, "-P", "-m", "specc", *arguments]
+    rank = [*SPECC, *arguments]
     command = [mpiexec(), "-host", f"localhost:{ranks}", "-n", str(ranks), "/bin/sh", "-c", _WATCHER, "sh", *rank]
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="specc-ranks-")))

@@ -1,0 +1,1 @@
+"""OpenAI's API, with one file for each route or pair of routes."""

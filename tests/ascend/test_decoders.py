@@ -16,10 +16,13 @@ import specc
 from specc.ascend.decoder.cache import padded_features
 from specc.ascend.probe.cases import CASES
 from specc.cli import main
+from specc.generate.loop import DecodeLoop
+from specc.generate.request import make_requests
 from specc.schemas.bundle_pb2 import Port
 from tests.ascend.helpers import SOC, assert_released, build_quickly, calls, compiled, model, ops
 from tests.ascend.stand_ins.models import shape
 from tests.decoders import DEPTH, PROMPTS, VOCABULARY, assert_greedy, edited, grouped, in_float16, plain
+from tests.generate.test_slots import chat_in_turns
 from tests.release.test_second_release import DECODER, KEPT, PROMPT
 from tests.runtime.bundles import edit_manifest
 
@@ -232,3 +235,20 @@ def test_the_standard_s_attention_shares_its_cache(tmp_path):
     with warnings.catch_warnings(action="error"):
         package = compiled(tmp_path, source, {"tp": 1}, max_length=20).path
     assert_greedy(source, PROMPTS, answers(package, PROMPTS))
+
+
+def test_a_package_runs_the_smallest_batch_that_holds_the_texts(npus, tmp_path, monkeypatch):
+    package = build_quickly(compiled(tmp_path, source := grouped(1), max_length=40, dim={"batch": [1, 2, 4]}).path)
+    with specc.Generator(package, backend="ascend") as generator:
+        batches = []
+        for loaded in generator._decoder.programs:
+            size, scatter = loaded.manifest.inputs[0].shape[0].size, loaded.scatter
+            monkeypatch.setattr(loaded, "scatter", lambda feeds, n=size, call=scatter: batches.append(n) or call(feeds))
+        loop = DecodeLoop(generator._decoder, 16)
+        for number, count in enumerate((6, 4, 2)):
+            (request,) = make_requests(generator._interface, generator._text, [number], max_new_tokens=count)
+            loop.add(number, request, 0)
+        while loop.has_work:
+            loop.advance()
+        assert batches == [4, 4, 2, 2, 1, 1]
+        assert_greedy(source, *chat_in_turns(generator, 4, 40)[1:])

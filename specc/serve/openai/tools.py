@@ -84,7 +84,7 @@ class CallReader:
         self._names, self._held, self.count = names, "", 0
 
     def add(self, piece: str, is_last: bool) -> tuple[str, list[dict[str, Any]]]:
-        """Returns the content and the calls that this piece settles. The spaces around a call belong to neither."""
+        """Returns the content and the calls that this piece settles. Spaces before a call or the end are dropped."""
         content, calls, text = "", [], self._held + piece
         while (start := text.find(OPEN)) >= 0:
             if found := self._call_at(text, start + len(OPEN), is_last):
@@ -95,7 +95,7 @@ class CallReader:
             else:
                 break
         if is_last:
-            settled = len(text) if text.strip() or not self.count else 0
+            settled = len(text.rstrip() if self.count else text)
         else:
             settled = len(text[: start if start >= 0 else open_start(text, [OPEN])].rstrip())
         self._held = text[settled:]

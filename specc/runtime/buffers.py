@@ -57,7 +57,7 @@ class RankBuffers:
         unbound = [name for name in expiring if name not in self.held]
         for name in (name for name in expiring if name in self.held and name not in self._outside):
             buffer = self.held.pop(name)
-            if not any(buffer is other for other in self.held.values()):
+            if id(buffer) not in map(id, self.held.values()):
                 self._spare[buffer.dtype, buffer.shape].append(buffer)
         return unbound
 

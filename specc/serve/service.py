@@ -20,7 +20,7 @@ _MOST_FAULTS = 4
 class Fields(BaseModel):
     """An object in a request. A field that is `null` counts as absent, and one that is not known is refused."""
 
-    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False, defer_build=True)
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
 
     @model_validator(mode="before")
     @classmethod

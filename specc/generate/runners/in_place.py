@@ -20,7 +20,8 @@ from specc.runtime.executor import RankValues, Replay
 from specc.runtime.state import ShardedState, ShardedTensor
 from specc.source.constant import Array
 
-_KEPT_REPLAYS = 4
+# Binding takes as long as a small model's token. Steps of one token recur, and their buffers are small.
+_KEPT_NARROW, _KEPT_WIDE = 32, 2  # the replays of each bank
 _HEADROOM = 512  # tokens that a buffer has room for beyond a text, if its answer may be that long
 
 
@@ -39,7 +40,7 @@ class InPlaceRunner(Runner):
         self._states = [ShardedState(self._backend, {}) for _ in range(self.limits.banks)]
         self._filled = np.zeros((self.limits.banks, self._places), int)  # the slots of each place that were written
         self._rooms = [0] * self.limits.banks
-        self._replays: dict[tuple[int, range, int], Replay[Any]] = {}
+        self._replays: dict[tuple[int, bool], dict[tuple[range, int], Replay[Any]]] = {}
         self._encodings = [encoding.tensor for encoding in self._decoder.encoder.encodings]
         self._encoded_rooms = [0] * self.limits.banks
         for state in self._states:
@@ -48,7 +49,7 @@ class InPlaceRunner(Runner):
                 state.tensors |= {name: self._zeros(each.past, shape) for name in (each.past, each.present)}
 
     def _call(self, step: Step) -> RankValues[Any]:
-        (loaded,), feeds, key = self._programs, self._feeds(step, step.width), (step.bank, step.places, step.width)
+        (loaded,), feeds = self._programs, self._feeds(step, step.width)
         if (needed := max(step.cached) + step.width) > self._rooms[step.bank]:
             foreseen = min(step.room, max(len(row.tokens) for row in step.rows if row) + _HEADROOM)
             self._grow(step.bank, min(max(needed, foreseen, 2 * self._rooms[step.bank]), self.limits.longest))
@@ -59,8 +60,7 @@ class InPlaceRunner(Runner):
             self._filled[place] = max(self._filled[place], cached + step.width)
         if self._encodings and not all(step.cached):
             self._encode(step)
-        replay = self._replays.pop(key, None) or self._bind(step, self._lengths(feeds[self._decoder.tokens]))
-        self._replays = dict([*self._replays.items(), (key, replay)][-_KEPT_REPLAYS * self.limits.banks :])
+        replay = self._replay(step, feeds[self._decoder.tokens])
         states = list(self._replaced_rows(step))
         for past, _, row in states:
             if not step.cached[row]:
@@ -108,6 +108,14 @@ class InPlaceRunner(Runner):
             if place.shape != piece.shape[1:]:
                 place[...] = 0
             place[tuple(map(slice, piece.shape[1:]))] = piece[source]
+
+    def _replay(self, step: Step, tokens: Array) -> Replay[Any]:
+        """Returns the program bound to the step's places and width. The latest of each kind are kept."""
+        kept, key = self._replays.setdefault((step.bank, step.width == 1), {}), (step.places, step.width)
+        kept[key] = kept.pop(key, None) or self._bind(step, self._lengths(tokens))
+        if len(kept) > (_KEPT_NARROW if step.width == 1 else _KEPT_WIDE):
+            del kept[next(iter(kept))]
+        return kept[key]
 
     def _bind(self, step: Step, lengths: Mapping[str, int]) -> Replay[Any]:
         buffers: dict[int, dict[str, Array]] = defaultdict(dict)

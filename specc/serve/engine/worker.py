@@ -7,8 +7,10 @@ from functools import cache, partial
 from typing import Any
 
 from specc.errors import SpeccError
+from specc.generate.config import GenerationConfig
 from specc.generate.load import LoadedDecoder
 from specc.generate.loop import Choice, DecodeLoop
+from specc.generate.request import Request
 from specc.runtime.backend import Backend, HostValue
 from specc.runtime.engine import Engine
 from specc.serve.engine.calls import Calls
@@ -16,6 +18,8 @@ from specc.serve.engine.doorbell import Doorbell
 from specc.serve.link import HEADER, Order, Report, decode, encode, request_of
 from specc.serve.model import ServedModel
 from specc.serve.settings import ServeSettings
+
+_WARM_UP_TOKENS = 8
 
 
 class Worker:
@@ -33,6 +37,8 @@ class Worker:
         self._loop: DecodeLoop | None = None
         if model.generates:
             self._loop = DecodeLoop(LoadedDecoder(model.interface, backend, fuses, model.longest), settings.max_batch)
+            if not model.interface.encoder:
+                _warm_up(self._loop, model.longest)
         else:
             engine()
         self._doorbell, self._running = Doorbell(self._job), 0
@@ -96,6 +102,14 @@ class Worker:
         if self._link:
             with suppress(ConnectionError):  # the next turn finds the link closed
                 self._link.sendall(encode(list(report)))
+
+
+def _warm_up(loop: DecodeLoop, longest: int) -> None:
+    """Makes two tokens. The first steps bring the weights into memory, for which no client should wait."""
+    count = min(_WARM_UP_TOKENS, longest // 2)
+    loop.add(-1, Request([0] * count, False, GenerationConfig(), min(count, 2), (), salt="warm-up"), 0)
+    while loop.has_work:
+        loop.advance()
 
 
 def _text(error: SpeccError) -> str:

@@ -12,6 +12,7 @@ BENCHMARKS = [
     "scale",
     "run_time",
     "generation",
+    "serving",
     "encoder_decoders",
     "training",
     "padding",

@@ -57,7 +57,7 @@ def _ingredients(source: Source, plan: Mapping[str, Any]) -> Iterator[bytes]:
     """Yields all that a bundle depends on: specc's own code, the model with its weights and files, and the plan."""
     yield from (file.read_bytes() for file in sorted(Path(__file__).parents[1].rglob("*.py")))
     yield repr([fingerprint(source), source.name, sorted(plan.items())]).encode()
-    yield source.proto.SerializeToString()  # with its annotations and the names that they match
+    yield from (part.proto.SerializeToString() for part in source.parts or [source])  # with annotations and names
     with suppress(SpeccError):  # `compile` tells of it, if it needs the files
         for name, file in sorted(files_of(source.path, source.snapshot).items()) if source.path else ():
             yield name.encode() + b"\0" + file.read_bytes()

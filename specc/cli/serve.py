@@ -23,9 +23,13 @@ _LIBRARIES = ("llguidance", "prometheus_client", "pydantic", "python_multipart",
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_backend(parser, takes_model=True)
-    parser.add_argument("--host", default="127.0.0.1", help="any other than the loopback needs a key (127.0.0.1)")
+    parser.add_argument(
+        "--host", default="127.0.0.1", metavar="H", help="any other than the loopback needs a key (127.0.0.1)"
+    )
     parser.add_argument("--port", type=_port, default=8000, metavar="N", help="0 takes a free one (8000)")
-    parser.add_argument("--name", help="what requests call the model (default: the repository, folder or file)")
+    parser.add_argument(
+        "--name", metavar="NAME", help="what requests call the model (default: the repository, folder or file)"
+    )
     parser.add_argument("--api-key", metavar="KEY", help=f"the bearer token to ask for (default: ${_KEY_VARIABLE})")
     parser.add_argument("--no-auth", action="store_true", help="let in whoever can reach the host")
     parser.add_argument("--max-batch", type=positive, default=16, metavar="N", help="texts or rows at once (16)")

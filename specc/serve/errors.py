@@ -16,7 +16,7 @@ def as_http_error(error: SpeccError | HTTPException) -> HTTPException:
     lines = (
         line for fault in error.faults for line in (fault.message, *(it for it in fault.details if "--" not in it))
     )
-    return HTTPException(501 if isinstance(error, OutsideError) else 400, "; ".join(lines))
+    return HTTPException(500 if isinstance(error, OutsideError) else 400, "; ".join(lines))
 
 
 def error_fields(error: HTTPException) -> dict[str, object]:

@@ -10,6 +10,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractContextManager, closing, suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import uvicorn
 
@@ -25,6 +26,7 @@ from specc.serve.settings import PATIENCE_SECONDS, ServeSettings
 from specc.signals import ENDING, handling, heeded
 
 _GRACE_SECONDS = 10  # for the engine to end by itself, and for errors to reach their clients
+_KEEP_ALIVE_SECONDS = 75  # longer than load balancers keep an idle connection, so that they close it first
 _POLL_SECONDS = 0.05
 
 
@@ -95,8 +97,8 @@ class Front:
 
     async def _serve(self, port: socket.socket, connect: Callable[[], Awaitable[socket.socket | None]]) -> None:
         # No request is logged, and a proxy's headers do not change where one seems to come from.
-        config = uvicorn.Config(self._app, lifespan="off", ws="none", log_level="critical", proxy_headers=False)
-        config.access_log = config.server_header = False
+        quiet: dict[str, Any] = {"access_log": False, "log_level": "critical", "proxy_headers": False}
+        config = uvicorn.Config(self._app, lifespan="off", ws="none", timeout_keep_alive=_KEEP_ALIVE_SECONDS, **quiet)
         server = _Server(config)
 
         async def follow_engine() -> None:

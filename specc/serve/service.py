@@ -1,11 +1,11 @@
 """What all routes share: the model, the way to the engine, and the reading of a JSON body."""
 
+import codecs
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
-from pydantic_core import from_json
+from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError, model_validator
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
@@ -15,6 +15,7 @@ from specc.serve.model import ServedModel
 from specc.serve.settings import ServeSettings
 
 _MOST_FAULTS = 4
+_JSON = TypeAdapter[Any](Any)  # unlike the standard parser, it limits nesting and refuses half a surrogate pair
 
 
 class Fields(BaseModel):
@@ -30,9 +31,10 @@ class Fields(BaseModel):
     @classmethod
     def from_json(cls, body: bytes) -> Self:
         try:
-            return cls.from_fields(from_json(body.decode("utf-8-sig")))
-        except ValueError as error:
-            raise HTTPException(400, f"the body is not JSON in UTF-8: {error!s:.200}") from None
+            fields = _JSON.validate_json(body.removeprefix(codecs.BOM_UTF8))
+        except ValidationError as error:
+            raise HTTPException(400, f"the body is not JSON in UTF-8: {error.errors()[0]['msg']}") from None
+        return cls.from_fields(fields)
 
     @classmethod
     def from_fields(cls, fields: Any, strict: bool = True) -> Self:

@@ -11,9 +11,11 @@ ROOT = Path(__file__).parents[2]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 EXTRAS = PROJECT["optional-dependencies"]
 REQUIREMENTS = [Requirement(each) for each in PROJECT["dependencies"]]
-REQUIREMENTS += [Requirement(each) for extra in ("audio", "hub", "mpi", "text") for each in EXTRAS[extra]]
+REQUIREMENTS += [Requirement(each) for extra in EXTRAS.keys() - {"bench", "dev"} for each in EXTRAS[extra]]
+REQUIREMENTS = [each for each in REQUIREMENTS if each.name != "specc"]
 MODULES = {"protobuf": "google", "pyyaml": "yaml"}
-PROGRAMS = {"mpich"}  # gives mpiexec and the library that mpi4py loads
+# mpich gives mpiexec and the library that mpi4py loads, and starlette reads forms with the other.
+INDIRECT = {"mpich", "python_multipart"}
 
 
 def imported():
@@ -26,7 +28,7 @@ def imported():
 
 
 def test_the_imports_are_the_dependencies():
-    declared = {MODULES.get(each.name, each.name.replace("-", "_")) for each in REQUIREMENTS} - PROGRAMS
+    declared = {MODULES.get(each.name, each.name.replace("-", "_")) for each in REQUIREMENTS} - INDIRECT
     assert {name.partition(".")[0] for name in imported()} - sys.stdlib_module_names - {"specc"} == declared
 
 

@@ -112,7 +112,7 @@ class InPlaceRunner(Runner):
     def _replay(self, step: Step, tokens: Array) -> Replay[Any]:
         """Returns the program bound to the step's places and width. The latest of each kind are kept."""
         kept, key = self._replays.setdefault((step.bank, step.width == 1), {}), (step.places, step.width)
-        kept[key] = kept.pop(key, None) or self._bind(step, self._lengths(tokens))
+        kept[key] = kept.pop(key) if key in kept else self._bind(step, self._lengths(tokens))
         if len(kept) > (_KEPT_NARROW if step.width == 1 else _KEPT_WIDE):
             del kept[next(iter(kept))]
         return kept[key]

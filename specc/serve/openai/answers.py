@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 from starlette.exceptions import HTTPException
 from starlette.responses import Response, StreamingResponse
 
+from specc.errors import SpeccError
 from specc.generate.answers import Logprobs
 from specc.generate.completion import Completion, FinishReason
 from specc.generate.loop import Choice
 from specc.generate.request import Request
 from specc.serve.client import Ticket
-from specc.serve.errors import error_fields
+from specc.serve.errors import as_http_error, error_fields
 from specc.serve.openai.sampling import StreamOptions
 from specc.serve.service import Service
 
@@ -110,8 +111,8 @@ async def event_stream(chunks: AsyncIterator[Json]) -> Response:
         try:
             async for chunk in chunks:
                 yield _event(chunk)
-        except HTTPException as error:
-            yield _event(error_fields(error))
+        except (HTTPException, SpeccError) as error:
+            yield _event(error_fields(as_http_error(error)))
         yield "data: [DONE]\n\n"
 
     headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # the second is for nginx

@@ -54,7 +54,9 @@ async def transcribe(task: str | None, service: Service, http: HttpRequest) -> R
 def _requests(model: ServedModel, data: bytes, fields: _Form, task: str | None) -> list[Request]:
     if not model.interface.encoder or (features := features_input(taken_inputs(model.interface))) is None:
         raise SpeccError("this model takes no audio")
-    rate, _ = mel_of(model.text, features).sampling_rate, model.text.tokenizer
+    if not model.text.can_decode:
+        raise SpeccError("a transcription needs the model's tokenizer, which the server lacks")
+    rate = mel_of(model.text, features).sampling_rate
     samples = decode_audio(io.BufferedReader(io.BytesIO(data)), rate, LONGEST_AUDIO_SECONDS, "the file")
     return make_requests(
         model.interface,

@@ -13,6 +13,7 @@ from specc.serve.grammar import json_rule
 from specc.serve.model import ServedModel
 from specc.serve.service import Fields, ModelFields
 from specc.serve.settings import MOST_BIASES, MOST_CHOICES, most_characters
+from specc.source.limits import LONGEST_TEXT
 
 Count = Annotated[int, Field(ge=1)]
 TokenIds = Annotated[list[int], Field(fail_fast=True)]
@@ -87,6 +88,8 @@ class SamplingFields(ModelFields):
             settings["num_beams"] = 1  # a beam search, which the model's settings may ask for, can do none of these
         options |= {"settings": settings, "ignore_eos": self.ignore_eos}
         requests = make_requests(model.interface, model.text, list(prompts), **options)
+        if (total := self.n * sum(len(request.prompt) for request in requests)) > LONGEST_TEXT:
+            raise SpeccError(f"the prompts of all choices may have {LONGEST_TEXT:,} tokens together, not {total:,}")
         if grammar:
             model.grammars.check(grammar, requests[0].end_tokens)
         return [it._replace(logprobs=logprobs, salt=self.cache_salt) for it in requests for _ in range(self.n)]

@@ -1,6 +1,7 @@
 """Holding an answer to a grammar, with llguidance. The front checks a grammar, and every rank then follows it."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
@@ -35,7 +36,8 @@ class GrammarRules:
         self._consumed = len(answer)
         allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)
         if self._matcher.is_error():
-            raise SpeccError(f"the schema cannot be enforced: {self._matcher.get_error().strip():.300}")
+            cause = re.split(r"\n|\\n", self._matcher.get_error())[0]  # further lines quote the grammar
+            raise SpeccError(f"the schema cannot be enforced: {cause:.300}")
         return np.where(allowed[: len(logits)], logits, -np.inf)
 
 

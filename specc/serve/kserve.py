@@ -18,7 +18,7 @@ from specc.errors import SpeccError, nearest
 from specc.runtime.buckets import accepted
 from specc.runtime.schedule import Program
 from specc.schemas.bundle_pb2 import Tensor
-from specc.serve.service import Fields, Service
+from specc.serve.service import Fields, Items, Service
 from specc.source.constant import Array
 from specc.source.limits import LONGEST_DIMENSION, MOST_DIMENSIONS
 
@@ -61,8 +61,8 @@ class _Inference(Fields):
 
     id: str | None = None
     parameters: _Parameters = _Parameters()
-    inputs: list[_Input]
-    outputs: list[_Output] = Field(default_factory=list)
+    inputs: Items[_Input]
+    outputs: Items[_Output] = Field(default_factory=list)
 
 
 async def server_metadata(_: Service, __: Request) -> Response:

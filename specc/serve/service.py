@@ -1,20 +1,25 @@
 """What all routes share: the model, the way to the engine, and the reading of a JSON body."""
 
 import codecs
+import re
 from contextlib import closing
 from dataclasses import dataclass
-from typing import Any, Self, TypeVar
+from typing import Annotated, Any, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, model_validator
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
 from specc.serve.client import EngineClient, Ticket
 from specc.serve.metrics import Metrics
 from specc.serve.model import ServedModel
-from specc.serve.settings import ServeSettings
+from specc.serve.settings import MOST_JSON_PARTS, ServeSettings
+
+Item = TypeVar("Item")
+Items = Annotated[list[Item], Field(fail_fast=True)]  # a plain list would collect an error for each of millions
 
 _MOST_FAULTS = 4
+_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _JSON = TypeAdapter[Any](Any)  # unlike the standard parser, it limits nesting and refuses half a surrogate pair
 
 
@@ -30,6 +35,8 @@ class Fields(BaseModel):
 
     @classmethod
     def from_json(cls, body: bytes) -> Self:
+        if _count_parts(body) > MOST_JSON_PARTS and _count_parts(_STRING.sub(b"", body)) > MOST_JSON_PARTS:
+            raise HTTPException(400, f"the body has more than {MOST_JSON_PARTS:,} objects, lists and keys")
         try:
             fields = _JSON.validate_json(body.removeprefix(codecs.BOM_UTF8))
         except ValidationError as error:
@@ -80,6 +87,10 @@ class Service:
         ticket, body = self.admit(request), kind.from_json(await request.body())
         self.check_name(body.model)
         return body, ticket
+
+
+def _count_parts(text: bytes) -> int:
+    return sum(map(text.count, b"{[:"))
 
 
 def _fault_text(path: tuple[int | str, ...], kind: str, message: str) -> str:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 MOST_JSON_BYTES = 4 << 20  # of a body under /v1, apart from a recording
+MOST_JSON_PARTS = 1 << 16  # its objects, lists and keys, of which each takes far longer to check than a number
 MOST_BODIES = 16  # of the largest size, in the memory of all open requests together
 MOST_CHOICES = 128  # the prompts of a request, times its `n`
 MOST_TEXTS = 2048  # to embed or to rank

@@ -212,6 +212,8 @@ def test_a_body_is_read_as_people_save_it_or_refused(server):
     assert HELLO in server.ask("/v1/completions", b"\xef\xbb\xbf" + body + b"\r\n")[1]
     for bad in (b"", b"[]", b"[" * 10**5, body.decode().encode("utf-16"), b'{"prompt": "\\ud800"}'):
         assert server.ask("/v1/completions", bad)[0] == 400
+    assert "65,536 objects" in server.ask("/v1/completions", {"prompt": [[]] * 70_000})[1]
+    assert server.post("/v1/completions", prompt='\\"{[:' * 30, user='\\"{[:' * 30_000, max_tokens=1)["choices"]
     assert server.ask("/v1/completions", b" " * (20 << 20))[0] == 413
     assert [server.ask(path)[0] for path in ("/v1/completions", "/v1/other")] == [405, 404]
     with pytest.raises(openai.NotFoundError):

@@ -15,9 +15,9 @@ from specc.generate.request import Request
 from specc.serve.model import ServedModel
 from specc.serve.openai.answers import Answers, Json, event_stream, with_usage
 from specc.serve.openai.logprobs import chat_logprobs
-from specc.serve.openai.sampling import Count, SamplingFields, check_length
+from specc.serve.openai.sampling import Count, SamplingFields
 from specc.serve.openai.tools import CLOSE, OPEN, CallReader, NamedChoice, Tool, calls_grammar, writes_calls
-from specc.serve.service import Fields, Service
+from specc.serve.service import Fields, Items, Service
 from specc.serve.settings import MOST_LOGPROBS
 from specc.source.limits import LONGEST_TEXT
 
@@ -46,9 +46,9 @@ class _Call(Fields):
 
 class _Message(Fields):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Annotated[list[_TextPart], Field(fail_fast=True)] = ""
+    content: str | Items[_TextPart] = ""
     name: str | None = None
-    tool_calls: list[_Call] | None = None
+    tool_calls: Items[_Call] | None = None
     tool_call_id: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
@@ -70,16 +70,16 @@ class _Message(Fields):
 
 
 class _Body(SamplingFields):
-    messages: Annotated[list[_Message], Field(min_length=1, fail_fast=True)]
+    messages: Annotated[Items[_Message], Field(min_length=1)]
     max_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: Annotated[int, Field(ge=0, le=MOST_LOGPROBS)] = 0
-    tools: Annotated[list[Tool], Field(fail_fast=True)] = Field(default_factory=list)
+    tools: Items[Tool] = Field(default_factory=list)
     tool_choice: Literal["none", "auto", "required"] | NamedChoice = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     add_generation_prompt: Literal[True] = True
-    modalities: list[Literal["text"]] | None = None
+    modalities: Items[Literal["text"]] | None = None
     # These are for OpenAI's accounts and caches, and change no answer.
     store: Literal[False] = False
     metadata: Any = None
@@ -117,7 +117,6 @@ def _requests(model: ServedModel, body: _Body) -> tuple[list[Request], str]:
         raise SpeccError(f'chat_template_kwargs cannot set "{min(taken)}"')
     messages = [message.for_template() for message in body.messages]
     variables = body.chat_template_kwargs | {"tools": [it.model_dump(exclude_none=True) for it in body.tools] or None}
-    check_length(model, len(json.dumps([messages, variables], ensure_ascii=False)))
     count, grammar = body.max_completion_tokens or body.max_tokens, _grammar(model, body)
     has_own_limit = model.interface.encoder or "max_new_tokens" in model.text.settings or model.longest == LONGEST_TEXT
     settings = {} if count or has_own_limit else {"max_length": model.longest}

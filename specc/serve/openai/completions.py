@@ -14,11 +14,11 @@ from specc.generate.request import Request
 from specc.serve.model import ServedModel
 from specc.serve.openai.answers import Answers, Json, event_stream, with_usage
 from specc.serve.openai.logprobs import CompletionLogprobs
-from specc.serve.openai.sampling import SamplingFields, TokenIds, check_length
-from specc.serve.service import Service
+from specc.serve.openai.sampling import SamplingFields
+from specc.serve.service import Items, Service
 from specc.serve.settings import MOST_LOGPROBS
 
-Texts = str | TokenIds | Annotated[list[str], Field(fail_fast=True)] | Annotated[list[TokenIds], Field(fail_fast=True)]
+Texts = str | Items[int] | Items[str] | Items[Items[int]]
 
 
 def as_list(texts: Texts) -> Sequence[str | list[int]]:
@@ -63,7 +63,6 @@ def _requests(model: ServedModel, body: _Body) -> list[Request]:
         raise SpeccError("max_tokens must be 1 or more, unless echo is true")
     if body.echo and model.interface.encoder:
         raise SpeccError("echo is for a decoder that continues its prompt, and this model's encoder takes the prompt")
-    check_length(model, max((len(it) for it in as_list(body.prompt) if isinstance(it, str)), default=0))
     requests = body.requests(
         model, as_list(body.prompt), body.grammar, body.logprobs, chat=False, max_new_tokens=body.new_tokens or 1
     )

@@ -15,7 +15,7 @@ from specc.errors import SpeccError
 from specc.serve.client import Ticket
 from specc.serve.openai.completions import Texts, as_list
 from specc.serve.sentences import Head, SentenceEncoder
-from specc.serve.service import Fields, ModelFields, Service
+from specc.serve.service import Fields, Items, ModelFields, Service
 from specc.serve.settings import MOST_TEXTS
 from specc.source.constant import Array
 
@@ -32,7 +32,7 @@ class _Document(Fields):
 
 class _Rerank(ModelFields):
     query: str
-    documents: Annotated[list[str | _Document], Field(min_length=1, fail_fast=True)]
+    documents: Annotated[Items[str | _Document], Field(min_length=1)]
     top_n: Annotated[int, Field(ge=0)] = 0
     return_documents: bool = True
 

@@ -1,5 +1,6 @@
 """The fields that completions and chats share, and the requests that they make for the engine."""
 
+import json
 import secrets
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Unpack
@@ -11,12 +12,11 @@ from specc.generate.request import GenerateOptions, Request, make_requests
 from specc.generate.rows import longest_encoded
 from specc.serve.grammar import json_rule
 from specc.serve.model import ServedModel
-from specc.serve.service import Fields, ModelFields
+from specc.serve.service import Fields, Items, ModelFields
 from specc.serve.settings import MOST_BIASES, MOST_CHOICES, most_characters
 from specc.source.limits import LONGEST_TEXT
 
 Count = Annotated[int, Field(ge=1)]
-TokenIds = Annotated[list[int], Field(fail_fast=True)]
 _TokenId = Annotated[str, Field(pattern=r"^[0-9]{1,10}$")]
 
 
@@ -53,7 +53,7 @@ class SamplingFields(ModelFields):
     n: Count = 1
     max_completion_tokens: Count | None = None
     min_tokens: Annotated[int, Field(ge=0)] | None = None
-    stop: str | Annotated[list[str], Field(fail_fast=True)] | None = None
+    stop: str | Items[str] | None = None
     ignore_eos: bool = False
     seed: int | None = None
     temperature: float | None = None
@@ -83,6 +83,9 @@ class SamplingFields(ModelFields):
         """Returns `n` requests for each prompt in turn."""
         if not 0 < len(prompts) * self.n <= MOST_CHOICES:
             raise SpeccError(f"a request may ask for 1 to {MOST_CHOICES} choices, not {len(prompts) * self.n}")
+        for prompt in prompts:
+            is_chat = prompt and isinstance(prompt[0], dict)
+            _check_length(model, json.dumps([prompt, options], ensure_ascii=False) if is_chat else prompt)
         settings = self._settings(model) | dict(options.get("settings") or {})
         if settings.get("do_sample") or grammar or logprobs is not None or self.n > 1:
             settings["num_beams"] = 1  # a beam search, which the model's settings may ask for, can do none of these
@@ -122,10 +125,9 @@ class SamplingFields(ModelFields):
         return settings | {"seed": secrets.randbits(63) if self.seed is None else self.seed % 2**64}
 
 
-def check_length(model: ServedModel, characters: int) -> None:
-    """Refuses a text that is far too long, before any time is spent on its tokens."""
+def _check_length(model: ServedModel, prompt: str | Sequence[int]) -> None:
+    """Refuses a prompt that is far too long, before any time is spent on its tokens."""
     longest = longest_encoded(model.interface, model.text) if model.interface.encoder else model.longest
-    if characters > most_characters(longest):
-        raise SpeccError(
-            f"a prompt of {characters:,} characters is longer than the {longest} tokens that the model takes"
-        )
+    unit, most = ("characters", most_characters(longest)) if isinstance(prompt, str) else ("tokens", longest)
+    if len(prompt) > most:
+        raise SpeccError(f"a prompt of {len(prompt)} {unit} is longer than the {longest} tokens that the model takes")

@@ -25,6 +25,7 @@ from tests.decoders import DEPTH, PROMPTS, VOCABULARY, assert_greedy, edited, gr
 from tests.generate.test_slots import chat_in_turns
 from tests.release.test_second_release import DECODER, KEPT, PROMPT
 from tests.runtime.bundles import edit_manifest
+from tests.serve.servers import served
 
 pytestmark = pytest.mark.filterwarnings("ignore:HCCL joins", "ignore:.*fewer heads")
 
@@ -252,3 +253,13 @@ def test_a_package_runs_the_smallest_batch_that_holds_the_texts(npus, tmp_path, 
             loop.advance()
         assert batches == [4, 4, 2, 2, 1, 1]
         assert_greedy(source, *chat_in_turns(generator, 4, 40)[1:])
+
+
+def test_a_package_serves_on_npus(npus, tmp_path):
+    package = build_quickly(
+        compiled(tmp_path, source := grouped(1), {"tp": 2}, max_length=20, dim={"batch": [1, 2]}).path
+    )
+    with served(package, "--backend", "ascend") as server:
+        choices = server.post("/v1/completions", prompt=PROMPTS, max_tokens=5, return_token_ids=True)["choices"]
+    assert_greedy(source, PROMPTS, [choice["token_ids"] for choice in choices])
+    assert_released(npus, 2)

@@ -45,6 +45,19 @@ def dynamically():
     return edited(plain(), text, limit=np.float32(140), power=np.float32(30))
 
 
+def in_one_slot(generator, prompts, count):
+    """Returns the answers when each prompt follows the last in one slot, whose state it may reuse."""
+    loop, answers = DecodeLoop(generator._decoder, 1), [[] for _ in prompts]
+    for number, request in enumerate(
+        make_requests(generator._interface, generator._text, prompts, max_new_tokens=count)
+    ):
+        loop.add(number, request, 0)
+    while loop.has_work:
+        for choice in loop.advance():
+            answers[choice.prompt].append(choice.token)
+    return answers
+
+
 def assert_each_token_is_the_source_s(source, prompts, answers):
     for prompt, answer in zip(prompts, answers, strict=True):
         for count, token in enumerate(answer):
@@ -58,6 +71,7 @@ def test_rotary_angles_that_follow_the_text_s_length(tmp_path, make, plan):
     with specc.Generator(bundle) as generator:
         assert generator._decoder.switches.first == 141
         assert_each_token_is_the_source_s(source, prompts, generator.generate(prompts, max_new_tokens=7).tokens)
+        assert_each_token_is_the_source_s(source, prompts, in_one_slot(generator, prompts, 7))
 
 
 @pytest.mark.parametrize("make", [by_mask, by_positions])
@@ -114,6 +128,7 @@ def test_dynamic_quantisation_sees_one_text_at_a_time(tmp_path, plan):
         assert generator._decoder.pools_tokens
         together = generator.generate(prompts, max_new_tokens=30).tokens
         assert together == [generator.generate(prompt, max_new_tokens=30).tokens[0] for prompt in prompts]
+        assert in_one_slot(generator, [TEXT[:140], TEXT[:150]], 30)[1] == together[0]
     assert [answer[0] for answer in together] == [logits_of(source, prompt)[-1].argmax() for prompt in prompts]
 
 

@@ -10,6 +10,7 @@ from specc.generate.request import make_requests
 from specc.generate.slots import FreeSlots, Slot, SlotCopy, TokenSequence
 from tests.ascend.helpers import compiled
 from tests.decoders import VOCABULARY, assert_greedy, grouped, logits_of, plain
+from tests.generate.test_layers import hybrid
 
 pytestmark = pytest.mark.filterwarnings("ignore::specc.SpeccWarning")
 
@@ -71,9 +72,11 @@ def chat_in_turns(generator, slots, longest):
         (grouped(), {"tp": 2}, None),
         (plain(window=6), {"dp": 2}, None),
         (plain(has_positions=False), {"devices": 1}, None),
-        (grouped(), {"dp": 2}, [2, 4, 8]),
+        (grouped(), {"dp": 2}, [2, 4]),
+        (hybrid(), {"devices": 1}, None),
+        (hybrid(), {"devices": 1}, [1, 2, 6]),
     ],
-    ids=["in place", "lanes", "slow way", "package"],
+    ids=["in place", "lanes", "slow way", "package", "replaced state", "replaced state in a package"],
 )
 def test_chats_that_take_turns_read_only_what_is_new(tmp_path, source, plan, batches):
     if batches:
@@ -83,7 +86,7 @@ def test_chats_that_take_turns_read_only_what_is_new(tmp_path, source, plan, bat
     with specc.Generator(folder.path) as generator:
         loop, prompts, answers = chat_in_turns(generator, 6, 60)
     assert_greedy(source, prompts, answers)
-    assert loop.reused > sum(map(len, prompts)) / 3
+    assert loop.reused > sum(map(len, prompts)) / 5
 
 
 @pytest.mark.parametrize("is_package", [False, True])

@@ -1,5 +1,6 @@
 """One rank of a job that `test_mpi.py` starts: `python -m tests.runtime.mpi_rank SCENARIO FOLDER`."""
 
+import itertools
 import os
 import signal
 import sys
@@ -58,6 +59,15 @@ def state_and_errors(folder):
     text, both = specc.Session(folder / "odd", backend="mpi").run(None, {"x": numbers(2), "words": ["a", "é"]})
     assert text.tolist() == ["a", "é"] * 2
     np.testing.assert_array_equal(both, [numbers(2)] * 2)
+    wire.MESSAGE_BYTES = 12012
+    fragile = specc.Session(folder / "fragile", backend="mpi")
+    for size, indices in itertools.product((2, 9000), ([7, 0], [0, 7], [7, 7])):
+        feeds = {"x": numbers(size), "words": ["a", "b"]}
+        with pytest.raises(specc.SpeccError, match=f"rank {indices.index(7)}: onnxruntime cannot run"):
+            fragile.run(None, feeds | {"i": indices})
+        y, text = fragile.run(None, feeds | {"i": [1, 0]})
+        np.testing.assert_allclose(y, 4 * feeds["x"], rtol=1e-6)
+        assert text.tolist() == ["a", "b"] * 2
     (folder / f"done.{RANK}").touch()
 
 

@@ -120,7 +120,7 @@ class Server:
     def ranks(self):
         """Returns the ids of the ranks' processes under MPI."""
         pythons = (pid for pid, command in self.descendants().items() if command.startswith(sys.executable))
-        return [pid for pid in pythons if b"PMI_RANK=" in Path(f"/proc/{pid}/environ").read_bytes()]
+        return [pid for pid in pythons if re.search(b"PMIX?_RANK=", Path(f"/proc/{pid}/environ").read_bytes())]
 
 
 @contextmanager

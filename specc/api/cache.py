@@ -20,7 +20,7 @@ from specc.source.hub import HUB
 from specc.source.model import Source
 from specc.source.text_files import files_of
 
-_NAME_FILES = ("spec", "hardware")  # the options that may
+_FILE_OPTIONS = ("spec", "hardware")
 
 
 def compiled(model: str, plan: Mapping[str, Any]) -> Path:
@@ -33,7 +33,7 @@ def compiled(model: str, plan: Mapping[str, Any]) -> Path:
     key = xxhash.xxh3_128()
     for part in _ingredients(source, plan):
         key.update(xxhash.xxh3_128_digest(part))
-    bundle = cache_folder() / key.hexdigest()
+    bundle = _cache_folder() / key.hexdigest()
     try:
         bundle.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         lock = bundle.with_suffix(".lock").open("w")
@@ -48,9 +48,10 @@ def compiled(model: str, plan: Mapping[str, Any]) -> Path:
     return bundle
 
 
-def cache_folder() -> Path:
-    caches = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    return Path(os.environ.get("SPECC_CACHE") or Path(caches, "specc")).absolute()
+def _cache_folder() -> Path:
+    if own := os.environ.get("SPECC_CACHE"):
+        return Path(own).absolute()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "specc").absolute()
 
 
 def _ingredients(source: Source, plan: Mapping[str, Any]) -> Iterator[bytes]:
@@ -61,7 +62,7 @@ def _ingredients(source: Source, plan: Mapping[str, Any]) -> Iterator[bytes]:
     with suppress(SpeccError):  # `compile` tells of it, if it needs the files
         for name, file in sorted(files_of(source.path, source.snapshot).items()) if source.path else ():
             yield name.encode() + b"\0" + file.read_bytes()
-    for option in _NAME_FILES:
+    for option in _FILE_OPTIONS:
         if (file := Path(plan.get(option) or "")).is_file():
             yield file.read_bytes()
         elif file.exists() and not file.is_dir():

@@ -17,7 +17,14 @@ from specc.plan.plan import Plan
 from specc.report.plan import PlanReport
 from specc.rules import linear_in
 from specc.source.model import ModelLike, Source
-from specc.source.text_files import TOKEN_IDS, TextFiles, files_of, with_tokenizer
+from specc.source.text_files import (
+    TOKEN_IDS,
+    TextFiles,
+    files_of,
+    has_tokenizer,
+    with_tokenizer,
+    without_foreign_config,
+)
 from specc.spec.faults import SpecFaults
 from specc.spec.shorten import shorten
 from specc.spec.text.write import to_yaml
@@ -99,17 +106,18 @@ def compile(
 
 
 def _text_files(plan: Plan) -> TextFiles:
-    """A decoder needs its files. An encoder of text has use for them only in a server, so it can do without."""
+    """A decoder needs its files. An encoder has use for them only in a server, and only with a tokenizer."""
     source, is_decoder = plan.graph.source, interface_of(plan.graph) is not None
     if source.path is None or not (is_decoder or any(value.name == TOKEN_IDS for value in plan.graph.inputs)):
         return {}
-    try:
+    if is_decoder:
         return files_of(source.path, source.snapshot)
+    try:
+        files = files_of(source.path, source.snapshot)
     except SpeccError as error:
-        if is_decoder:
-            raise
         warn(f"the bundle gets no tokenizer, so `serve` will take only tensors: {error.place}: {error.message}")
         return {}
+    return without_foreign_config(files) if has_tokenizer(files) else {}
 
 
 def write_spec(plan: Plan, path: PathLike | None) -> None:

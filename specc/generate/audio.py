@@ -151,6 +151,7 @@ def decode_audio(file: BufferedReader, rate: int, longest: int, place: str) -> A
 
 
 def _read_file(path: str, rate: int) -> Array:
+    _pyav()  # a missing library is told first
     try:
         with Path(path).open("rb") as file:
             return decode_audio(file, rate, _LONGEST_SECONDS, path)

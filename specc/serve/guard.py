@@ -6,6 +6,7 @@ import traceback
 from contextlib import ExitStack, suppress
 from time import perf_counter
 
+import anyio
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
@@ -87,14 +88,14 @@ async def _until_disconnect(app: ASGIApp, scope: Scope, body: bytes, receive: Re
     """Runs the app on a body that was read. The only further message that can come is that the client has gone."""
     messages: asyncio.Queue[Message] = asyncio.Queue()
     messages.put_nowait({"type": "http.request", "body": body})
-    answering, watching = asyncio.ensure_future(app(scope, messages.get, send)), asyncio.ensure_future(receive())
-    try:
-        await asyncio.wait([answering, watching], return_when=asyncio.FIRST_COMPLETED)
-        if answering.done():
-            answering.result()
-    finally:
-        answering.cancel()
-        watching.cancel()
+    # Unlike a task's own cancellation, this one waits for work in a thread, which so keeps its place in the queue.
+    with anyio.CancelScope() as answering:
+        watching = asyncio.ensure_future(receive())
+        watching.add_done_callback(lambda _: answering.cancel())
+        try:
+            await app(scope, messages.get, send)
+        finally:
+            watching.cancel()
 
 
 async def _refuse_unread(scope: Scope, receive: Receive, send: Send, error: HTTPException) -> None:

@@ -30,7 +30,7 @@ _POOLINGS: dict[str, tuple[str, Callable[[Array], Array]]] = {
 }
 _KNOWN_MODULES = ("Transformer", "Pooling", "Normalize")
 _POOLED, _STATES = "sentence_embedding", ("token_embeddings", "last_hidden_state")
-_MASK, _TYPES, _POSITIONS = "attention_mask", "token_type_ids", "position_ids"
+_MASK, _TYPES = "attention_mask", "token_type_ids"  # positions are not fed, since models differ in where they start
 
 
 class EncodedText(NamedTuple):
@@ -67,7 +67,7 @@ class SentenceEncoder:
         if not tokens or not lengths or len(tokens) > self._longest:
             limit = f"1 to {self._longest}" if lengths else "fewer, at the lengths that it was built for"
             raise SpeccError(f"{name} has {len(tokens)} tokens, but the model takes {limit}")
-        columns = {TOKEN_IDS: tokens, _MASK: [1] * len(tokens), _TYPES: types, _POSITIONS: range(len(tokens))}
+        columns = {TOKEN_IDS: tokens, _MASK: [1] * len(tokens), _TYPES: types}
         inputs, batch = self._signature.inputs, tensor_named(self._signature.inputs, TOKEN_IDS).shape[0]
         rows = 1 if self._signature.pads_batch else batch.size or unit_of(self._signature, batch.symbol)
         width = min(lengths) if any(tensor.name == _MASK for tensor in inputs) else len(tokens)
@@ -109,7 +109,7 @@ class SentenceEncoder:
     @cached_property
     def _tokenizer(self) -> Tokenizer:
         names = {tensor.name for tensor in self._signature.inputs if len(tensor.shape) == 2}
-        if len(names & {TOKEN_IDS, _MASK, _TYPES, _POSITIONS}) < len(self._signature.inputs) or TOKEN_IDS not in names:
+        if len(names & {TOKEN_IDS, _MASK, _TYPES}) < len(self._signature.inputs) or TOKEN_IDS not in names:
             raise SpeccError(
                 f'this model is no encoder of text, which takes "{TOKEN_IDS}" and at most a mask and types'
             )
@@ -122,9 +122,8 @@ class SentenceEncoder:
         """The length at which sentence-transformers would cut a text, or else the tokenizer."""
         cut = self._text.fields(SENTENCE_CONFIG).get("max_seq_length")
         cut = cut or self._text.fields("tokenizer_config.json").get("model_max_length")
-        return min(
-            self._text.positions or LONGEST_ENCODED_TEXT, cut if isinstance(cut, int) else LONGEST_ENCODED_TEXT * 8
-        )
+        most = self._text.positions or LONGEST_ENCODED_TEXT
+        return min(most, cut) if isinstance(cut, int) else most
 
     def _as_read(self, name: str, given: str | tuple[str, ...]) -> str | tuple[str, ...]:
         """Returns the texts as sentence-transformers gives them to the tokenizer."""

@@ -23,7 +23,7 @@ _PUBLISHED = {POOLING: "1_Pooling/config.json"}  # where a repository has what a
 _ALWAYS_NEEDED = (TOKENIZER, SOURCE_PIECES, *_OF_THE_TOKENIZER, *_OF_THE_MODEL, *_OF_SENTENCES)
 TEXT_FILES = (*_ALWAYS_NEEDED, *_WITH_PIECES)
 
-_KEYS_OF_A_MODEL = ("model_type", "architectures", "vocab_size", "eos_token_id")
+_KEYS_OF_A_MODEL = ("model_type", "architectures", "vocab_size", "eos_token_id", "max_position_embeddings")
 
 TextFiles = dict[str, Path]
 
@@ -142,12 +142,15 @@ def _is_snapshot(folder: Path) -> bool:
 
 
 def _files_of_a_model(folder: Path) -> TextFiles:
-    """Returns the text files of a folder that may hold anything. Many programs name their file `config.json`."""
-    files = files_in(folder)
+    """Returns the text files of a folder that may hold anything."""
+    return without_foreign_config(files_in(folder))
+
+
+def without_foreign_config(files: TextFiles) -> TextFiles:
+    """Leaves out a `config.json` that is no model's. Many programs give their file that name."""
     try:
         config = read_json(files, "config.json")
     except SpeccError:
         config = {}
-    if config.keys().isdisjoint(_KEYS_OF_A_MODEL):
-        files.pop("config.json", None)
-    return files
+    is_foreign = config.keys().isdisjoint(_KEYS_OF_A_MODEL)
+    return {name: file for name, file in files.items() if not (is_foreign and name == "config.json")}

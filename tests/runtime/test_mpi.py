@@ -51,7 +51,8 @@ def test_state_odd_values_and_errors_that_all_ranks_survive(tmp_path):
     sender = f"(string[4] text) {{ list = SequenceConstruct(x, x)  {gather}\n = ai.specc.Send<peer=1>(list) }}"
     receiver = f"(string[4] text, seq(float[2]) both) {{ {gather}  both = ai.specc.Recv<peer=0>() }}"
     write_bundle(tmp_path / "odd", [f"g (float[2] x, string[2] words) => {body}" for body in (sender, receiver)])
-    start = "g (int64[1] i, float[n] x, string[2] words) => (float[n] y, string[4] text) <float[2] t = {1, 2}> {"
+    start = "g (int64[1] i, float[n] x, string[2] words) => (float[n] y, string[4] text)"
+    start += " <float[2] t = {1, 2}, float[n] got> {"
     passing = ["\n = ai.specc.Send<peer=1>(own)  got = Neg(x)", "got = ai.specc.Recv<peer=0>()"]
     graphs = [
         f"{start} picked = Gather(t, i)  own = Mul(x, picked)  {gather}  {it}  both = Add(own, got)  y = {SUM}(both) }}"

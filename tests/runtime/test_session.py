@@ -87,8 +87,8 @@ def test_unknown_output_backend_and_provider(rows):
 
 def test_microbatches_keep_the_multiple(rows, monkeypatch):
     edit_manifest(rows, lambda manifest: manifest.update(pads_batch=True))
-    seen, run = [], executor.Executor.run
-    monkeypatch.setattr(executor.Executor, "run", lambda self, it: (seen.append(len(it[0]["a"])), run(self, it)))
+    seen, run = [], executor.Executor.attempt
+    monkeypatch.setattr(executor.Executor, "attempt", lambda self, it: seen.append(len(it[0]["a"])) or run(self, it))
     given = feeds(10)
     y, d = specc.Session(rows).run(None, given, microbatches=3)
     assert seen == [1, 2, 2]

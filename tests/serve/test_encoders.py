@@ -93,6 +93,15 @@ def test_pooling_is_never_guessed_and_passes_over_padding(tmp_path):
         embedded(dense, "w1")
 
 
+def test_an_encoder_s_bundle_takes_no_file_of_another_program(tmp_path):
+    bundle = encoder(tmp_path / "model", config={"password": "secret"}, modules=["secret"])
+    assert (bundle / "tokenizer.json").exists() and not (bundle / "config.json").exists()
+    (tmp_path / "model/tokenizer.json").unlink()
+    assert [path.name for path in specc.compile(tmp_path / "model", bundle, dp=2).path.glob("*.json")] == [
+        "manifest.json"
+    ]
+
+
 def test_a_cross_encoder_scores_each_pair(tmp_path):
     with served(encoder(tmp_path / "model", scores=True)) as server:
         results = server.post("/v1/rerank", query="w1", documents=["w2", {"text": "w3"}, "w4"])["results"]

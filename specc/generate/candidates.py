@@ -112,10 +112,10 @@ class PendingSample:
         if fault := fault_of(top):
             return fault
         is_all = count == self._vocabulary or scores[order[-1]] == -np.inf
-        if not is_all:  # a score that ties with the last may have equals that were not sent
-            order = order[scores[order] > scores[order[-1]]]
+        # Unless all were sent, a score that ties with the last may have equals that were not.
+        order = order[scores[order] > (-np.inf if is_all else scores[order[-1]])]
         total = (table[-2] * sampler.weights(table[:count].max(0), top)).sum() if sampler.needs_total else math.nan
-        index = sampler.choose(scores[order], is_all, total) if len(order) else None
+        index = sampler.choose(ids[order], scores[order], is_all, total) if len(order) else None
         return None if index is None else int(ids[order[index]])
 
 
@@ -128,6 +128,8 @@ def _rows(fetch: FetchLogits | None, count: int, wanted: Collection[int]) -> Ite
 def _fill(line: Array, ids: Array, scores: Array, sampler: TokenSampler) -> None:
     """Writes one rank's candidates for one row."""
     count = len(line) // 2 - 1
+    if sampler.draws_from_all and not fault_of(scores.max()):
+        scores = sampler.with_noise(ids, scores)
     if count == 1:
         line[0], line[1] = scores[index := scores.argmax()], ids[index]
         return

@@ -15,6 +15,9 @@ _FIRST_CANDIDATES = 64
 class TokenSampler:
     """Chooses the tokens that follow one prompt. `adjust` changes the logits, and `choose` picks among the best.
 
+    A draw adds Gumbel noise to each token's log-probability and takes the highest. The noise follows from the token's
+    id, so rounding changes a draw only at a near tie. A place on the cumulative distribution would move with it.
+
     `seed` counts where the settings have none. Samplers with one seed draw other numbers for each `stream`.
     """
 
@@ -24,26 +27,33 @@ class TokenSampler:
         self._config, self._vocabulary = config, vocabulary
         self._tokens, self._prompt_length = list(prompt), len(prompt)
         self._random = np.random.default_rng([seed if config.seed is None else config.seed, stream])
-        self._draw = self._random.random()
+        self._key = self._random.bit_generator.random_raw()
 
     def append(self, token: int) -> None:
         """Adds the chosen token to the text."""
         self._tokens.append(token)
-        self._draw = self._random.random()
+        self._key = self._random.bit_generator.random_raw()
 
     @property
     def candidates(self) -> int:
         """How many of the best logits `choose` should be shown first."""
         config = self._config
-        if not config.do_sample:
+        if not config.do_sample or self.draws_from_all:
             return 1
         if not config.top_k and (config.typical_p < 1 or config.epsilon_cutoff or config.eta_cutoff):
             return self._vocabulary
         return min(max(config.top_k + 1, _FIRST_CANDIDATES), self._vocabulary)  # one more shows whether it is a tie
 
     @property
+    def draws_from_all(self) -> bool:
+        """Whether no setting leaves a token out of the draw. `choose` must then be shown logits `with_noise`."""
+        config = self._config
+        cuts = config.top_k, config.top_p < 1, config.min_p, config.typical_p < 1, config.epsilon_cutoff
+        return config.do_sample and not (any(cuts) or config.eta_cutoff)
+
+    @property
     def needs_total(self) -> bool:
-        """Whether tokens beyond the candidates can be drawn, so that `choose` must know their weight."""
+        """Whether tokens beyond the candidates count, so that `choose` must know their weight."""
         return self._config.do_sample and not self._config.top_k
 
     @property
@@ -89,25 +99,32 @@ class TokenSampler:
         """Returns the next token, given the whole vocabulary's adjusted logits."""
         if not self._config.do_sample:
             return int(logits.argmax())
+        if self.draws_from_all:
+            return int(self.with_noise(np.arange(len(logits)), logits).argmax())
         count = min(self._config.top_k or len(logits), len(logits))
         least = np.partition(logits, -count)[-count]
         ids = np.flatnonzero(np.isfinite(logits) & (logits >= least))
         order = ids[np.argsort(-logits[ids], kind="stable")]
-        return int(order[self.choose(logits[order], True, math.nan) or 0])
+        return int(order[self.choose(order, logits[order], True, math.nan) or 0])
+
+    def with_noise(self, ids: Array, scores: Array) -> Array:
+        """Returns scores of which the highest is the token that is drawn. Each rank can add the noise to its own."""
+        temperature = self._config.temperature  # it scales whichever term it makes smaller, which cannot overflow
+        return scores.astype(np.float64) / max(temperature, 1) + gumbel(self._key, ids) * min(temperature, 1)
 
     def weights(self, scores: Array, top: float) -> Array:
         """Returns the probabilities at this temperature, as multiples of that of the logit `top`."""
         with np.errstate(over="ignore"):
             return np.exp((scores.astype(np.float64) - top) / self._config.temperature)
 
-    def choose(self, scores: Array, is_all: bool, total: float) -> int | None:
+    def choose(self, ids: Array, scores: Array, is_all: bool, total: float) -> int | None:
         """Returns the index of the next token among the best logits, or `None` if it takes more of them to tell.
 
         `scores` fall, and every other logit is lower than the last. `is_all` says that no other can be drawn.
         Where `needs_total` holds, `total` is the weight of all logits.
         """
         config = self._config
-        if not config.do_sample:
+        if not config.do_sample or self.draws_from_all:
             return 0
         weights = self.weights(scores, scores[0])
         rest = 0.0  # the weight of the tokens that can still be drawn, but are not among the scores
@@ -126,10 +143,9 @@ class TokenSampler:
         if config.min_p:
             if rest and weights[-1] >= config.min_p:
                 return None
-            weights, rest = weights[weights >= config.min_p], 0
-        sums = _without_unusual(weights, config).cumsum()
-        index = int(np.searchsorted(sums, self._draw * (sums[-1] + rest), "right"))
-        return index if index < len(sums) else None
+            weights = weights[weights >= config.min_p]
+        with np.errstate(divide="ignore"):
+            return int((np.log(_without_unusual(weights, config)) + gumbel(self._key, ids[: len(weights)])).argmax())
 
     @property
     def _made(self) -> int:
@@ -170,6 +186,14 @@ class TokenSampler:
         config = self._config
         first = 1 if config.forced_bos_token_id and self._prompt_length == 1 else 0
         return [*config.suppress_tokens, *(config.begin_suppress_tokens if self._made == first else ())]
+
+
+def gumbel(key: int, ids: Array) -> Array:
+    """Returns standard Gumbel noise for each id. Unlike NumPy's generators, SplitMix64 can start at any place."""
+    bits = (ids.astype(np.uint64) + 1) * 0x9E3779B97F4A7C15 + key
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+        bits = (bits ^ bits >> shift) * factor
+    return -np.log(-np.log(((bits >> 12) + 0.5) / 2**52))
 
 
 def _without_unusual(weights: Array, config: GenerationConfig) -> Array:

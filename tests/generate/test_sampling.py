@@ -2,11 +2,12 @@
 
 import numpy as np
 import pytest
+import scipy.stats
 
 from specc.errors import SpeccError
 from specc.generate.candidates import Logits, PendingSample
 from specc.generate.config import GenerationConfig
-from specc.generate.sampler import TokenSampler
+from specc.generate.sampler import TokenSampler, gumbel
 from specc.runtime.backends.local import LocalJob
 
 SCORES = np.random.default_rng(0).normal(0, 2, 3000).astype(np.float32)
@@ -41,8 +42,8 @@ def from_all_scores(scores, config, row):
     weights = np.exp(scores[order].astype(np.float64) / config.temperature)
     weights = weights[np.cumsum(weights) - weights < config.top_p * weights.sum()]
     weights = weights[weights >= config.min_p * weights[0]]
-    draw = np.random.default_rng([0, row]).random()
-    return order[np.searchsorted(np.cumsum(weights), draw * weights.sum(), "right")] if config.do_sample else order[0]
+    noise = gumbel(np.random.default_rng([0, row]).bit_generator.random_raw(), order[: len(weights)])
+    return order[(np.log(weights) + noise).argmax() if config.do_sample else 0]
 
 
 CONFIGS = [
@@ -81,6 +82,20 @@ def test_each_row_draws_by_its_own_settings(scores, configs):
 )
 def test_which_tokens_can_be_drawn(settings, kept):
     assert set(choose(np.log(np.float32([0.4, 0.3, 0.15, 0.1, 0.05])), *[drawing(**settings)] * 100)) == kept
+
+
+@pytest.mark.parametrize("config", [drawing(top_k=0, temperature=0.7), drawing(top_k=0, temperature=2), drawing()])
+def test_tokens_are_drawn_as_often_as_they_are_likely(config):
+    scores = np.log(np.float32([0.1, 0.4, 0.3, 0.15, 0.05]))
+    chances = np.exp(scores.astype(np.float64) / config.temperature)
+    counts = np.bincount(choose(scores, *[config] * 3000))
+    assert scipy.stats.chisquare(counts, 3000 * chances / chances.sum()).pvalue > 0.01
+
+
+@pytest.mark.parametrize("config", [drawing(top_k=0), drawing(top_k=0, top_p=0.95)])
+def test_rounding_seldom_changes_a_draw_among_many_tokens(config):
+    scores, rounding = np.random.default_rng(0).normal(0, [[1], [1e-4]], (2, 20_000)).astype(np.float32)
+    assert choose(scores, *[config] * 20) == choose(scores + rounding, *[config] * 20)
 
 
 def test_a_tie_goes_to_the_lowest_id():

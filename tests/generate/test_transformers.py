@@ -10,6 +10,7 @@ import pytest
 
 import specc
 from specc.generate.detokenizer import Detokenizer
+from specc.generate.sampler import gumbel
 from specc.generate.text import Text
 from specc.source.text_files import files_in, with_tokenizer
 from tests.generate.lookup import save_lookup
@@ -143,7 +144,9 @@ def test_random_settings(peer, tmp_path, seed):
     spec = {"mesh": {"tp": 3}, "tensors": {"logits": [None, None, "tp"]}}
     with specc.Generator(specc.compile(path, tmp_path / "bundle", spec=spec)) as generator:
         (ours,) = generator.generate(prompt, seed=seed).tokens
-    assert ours == peer("look_up", tmp_path / "peer", f"{file}.json", settings, table.tolist(), prompt, seed)
+    keys = np.random.default_rng([seed, 0]).bit_generator.random_raw(40).tolist()
+    noise = [gumbel(key, np.arange(300)).tolist() for key in keys]
+    assert ours == peer("look_up", tmp_path / "peer", f"{file}.json", settings, table.tolist(), prompt, noise)
 
 
 @pytest.mark.parametrize("settings", [{}, {"repetition_penalty": 1.3, "no_repeat_ngram_size": 2}], ids=str)

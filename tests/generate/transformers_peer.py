@@ -4,7 +4,6 @@ import json
 import sys
 from pathlib import Path
 
-import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
 
@@ -25,19 +24,17 @@ def tokenize(folder, prompts, answers):
     return [results(kind.from_pretrained(folder)) for kind in (AutoTokenizer, PreTrainedTokenizerFast)]
 
 
-def look_up(folder, file, settings, table, prompt, seed):
-    """Generates by the settings in that file from a table of logits. It draws with the numbers that specc would."""
+def look_up(folder, file, settings, table, prompt, noise):
+    """Generates by the settings in that file from a table of logits. Each draw adds the next row of `noise`."""
     config = GPT2Config(vocab_size=len(table), n_embd=2, n_head=1, n_layer=1, bos_token_id=None, eos_token_id=None)
     GPT2LMHeadModel(config).save_pretrained(folder := Path(folder))
     (folder / "generation_config.json").unlink()
     settings = (config.to_dict() if file == "config.json" else {}) | settings
     (folder / file).write_text(json.dumps(settings))
-    table, random = torch.tensor(table), np.random.default_rng([seed, 0])
+    table, rows = torch.tensor(table), iter(torch.tensor(noise, dtype=torch.float64))
 
     def draw(chances, num_samples):
-        chances, order = chances[0].double().sort(descending=True, stable=True)
-        sums = chances.cumsum(0)
-        return order[torch.searchsorted(sums, random.random() * sums[-1], right=True)].reshape(1, 1)
+        return (chances[0].double().log() + next(rows)).argmax().reshape(1, 1)
 
     def replace_logits(_, __, given, output):
         output.logits = table[given["input_ids"]]

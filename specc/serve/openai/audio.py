@@ -2,11 +2,9 @@
 
 import asyncio
 import io
-import secrets
 from collections.abc import AsyncIterator
-from typing import Annotated, Literal
+from typing import Literal
 
-from pydantic import Field
 from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import UploadFile
 from starlette.requests import Request as HttpRequest
@@ -19,6 +17,7 @@ from specc.generate.rows import taken_inputs
 from specc.generate.speech import features_input, mel_of
 from specc.serve.model import ServedModel
 from specc.serve.openai.answers import Answers, Json, event_stream
+from specc.serve.openai.sampling import seed_for
 from specc.serve.service import ModelFields, Service
 from specc.serve.settings import LONGEST_AUDIO_SECONDS
 
@@ -29,7 +28,7 @@ class _Form(ModelFields):
     language: str | None = None
     response_format: Literal["json", "text"] = "json"
     temperature: float | None = None
-    seed: Annotated[int, Field(ge=0)] | None = None
+    seed: int | None = None
     stream: bool = False
 
 
@@ -66,7 +65,7 @@ def _requests(model: ServedModel, data: bytes, fields: _Form, task: str | None) 
         language=fields.language,
         task=task,
         temperature=fields.temperature,
-        seed=secrets.randbits(63) if fields.seed is None else fields.seed,
+        seed=seed_for(model, fields.seed),
         settings={"num_beams": 1} if fields.temperature else {},
     )
 

@@ -18,6 +18,8 @@ from specc.source.limits import LONGEST_TEXT
 
 Count = Annotated[int, Field(ge=1)]
 _TokenId = Annotated[str, Field(pattern=r"^[0-9]{1,10}$")]
+_OF_DRAWING = {"temperature", "top_k", "top_p", "min_p"}
+_PENALTIES = {"repetition_penalty", "presence_penalty", "frequency_penalty"}
 
 
 class StreamOptions(Fields):
@@ -99,17 +101,8 @@ class SamplingFields(ModelFields):
 
     def _settings(self, model: ServedModel) -> dict[str, Any]:
         """Returns the fields that are given, by the names of transformers' settings."""
-        names = {
-            "temperature",
-            "top_k",
-            "top_p",
-            "min_p",
-            "repetition_penalty",
-            "presence_penalty",
-            "frequency_penalty",
-        }
-        settings = self.model_dump(include=names, exclude_none=True)
-        if settings.keys() & {"temperature", "top_k", "top_p", "min_p"}:
+        settings = self.model_dump(include=_OF_DRAWING | _PENALTIES, exclude_none=True)
+        if settings.keys() & _OF_DRAWING:
             settings["do_sample"] = self.temperature != 0
         if self.top_k == -1:
             settings["top_k"] = 0
@@ -122,7 +115,14 @@ class SamplingFields(ModelFields):
                 raise SpeccError(f"logit_bias has the id {highest}, outside the vocabulary")
             stored = model.text.settings.get("sequence_bias")
             settings["sequence_bias"] = [*(stored.value if stored else ()), *biases]
-        return settings | {"seed": secrets.randbits(63) if self.seed is None else self.seed % 2**64}
+        return settings | {"seed": seed_for(model, self.seed)}
+
+
+def seed_for(model: ServedModel, given: int | None) -> int:
+    """Returns a request's own seed, which may be negative. With none it gets a new one, unless the model has one."""
+    if given is not None:
+        return given % 2**64
+    return int(model.text.settings["seed"].value) if "seed" in model.text.settings else secrets.randbits(63)
 
 
 def _check_length(model: ServedModel, prompt: str | Sequence[int]) -> None:

@@ -52,10 +52,8 @@ def bundle_for(
         raise SpeccError("the package would replace the model that it is made from", place=str(output))
     bound, open_sizes = _bound_early(source, sizes)
     options: dict[str, Any] = {**plan, "soc": soc, "dim": bound, "memory": memory if plan.get("auto") else None}
-    if not counts_devices(source, plan):
-        options["devices"] = 1
     with scratch_beside(output, "bundle") as folder:
-        yield compile(source, folder / "bundle", **options).path, open_sizes
+        yield compile(source, folder / "bundle", **with_devices(source, options)).path, open_sizes
 
 
 def _bound_early(source: Source, sizes: Sizes) -> tuple[dict[str, int], Sizes]:
@@ -83,7 +81,12 @@ def is_compiled(model: PathLike, plan: Mapping[str, Any]) -> bool:
     return True
 
 
-def counts_devices(source: Source, plan: Mapping[str, Any]) -> bool:
+def with_devices(source: Source, plan: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the options, for one device unless they or the model give a number."""
+    return {**plan} if _counts_devices(source, plan) else {**plan, "devices": 1}
+
+
+def _counts_devices(source: Source, plan: Mapping[str, Any]) -> bool:
     """Tells whether the options or the model say how many devices there are."""
     if any(plan.get(flag) is not None for flag in (*PRESET_AXES, "devices")) or plan.get("auto"):
         return True

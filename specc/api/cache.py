@@ -10,7 +10,7 @@ from typing import Any
 
 import xxhash
 
-from specc.api.bundling import counts_devices, is_compiled
+from specc.api.bundling import is_compiled, with_devices
 from specc.api.compile import compile
 from specc.bundle.read import damaged_files, read_manifest
 from specc.errors import OutsideError, SpeccError, UsageError
@@ -44,7 +44,7 @@ def compiled(model: str, plan: Mapping[str, Any]) -> Path:
         fcntl.flock(lock, fcntl.LOCK_EX)  # a process that wants the same bundle waits for it
         if not _is_intact(bundle):
             shutil.rmtree(bundle, ignore_errors=True)
-            compile(source, bundle, **({**plan} if counts_devices(source, plan) else {**plan, "devices": 1}))
+            compile(source, bundle, **with_devices(source, plan))
     return bundle
 
 
@@ -72,8 +72,7 @@ def _ingredients(source: Source, plan: Mapping[str, Any]) -> Iterator[bytes]:
 def _is_intact(bundle: Path) -> bool:
     try:
         manifest = read_manifest(bundle)
-        files = [bundle / file.path for file in (*manifest.graphs, *manifest.weights)]
         has_text = all((bundle / name).is_file() for name in manifest.text_files)
-        return has_text and not damaged_files(bundle, manifest, files)
+        return has_text and not damaged_files(bundle, manifest)
     except SpeccError:
         return False

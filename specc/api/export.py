@@ -275,8 +275,7 @@ def _open_intact(bundle: PathLike) -> tuple[Program, bool]:
     if is_package(bundle):
         raise SpeccError("this is an Ascend package already", "export takes the bundle", place=str(bundle))
     program, faults = open_bundle(bundle), Faults()
-    files = [program.folder / file.path for file in (*program.manifest.graphs, *program.manifest.weights)]
-    for error in damaged_files(program.folder, program.manifest, files):
+    for error in damaged_files(program.folder, program.manifest):
         faults.add(error)
     faults.raise_any()
     rehearse(transfers := [program.checked_schedule(rank).transfers for rank in range(len(program.manifest.ranks))])

@@ -107,10 +107,12 @@ def weight_files(model: onnx.ModelProto, folder: Path) -> frozenset[Path]:
     return frozenset(inside(folder, location) for location in files)
 
 
-def damaged_files(folder: Path, manifest: Bundle, files: Collection[Path]) -> list[SpeccError]:
-    """An error for each of `files` that is not as the manifest describes it."""
-    wanted = {path.resolve() for path in files}
-    listed = [file for file in (*manifest.graphs, *manifest.weights) if (folder / file.path).resolve() in wanted]
+def damaged_files(folder: Path, manifest: Bundle, files: Collection[Path] | None = None) -> list[SpeccError]:
+    """An error for each graph and weights file that is not as the manifest describes it, or only for `files`."""
+    listed = [*manifest.graphs, *manifest.weights]
+    if files is not None:
+        wanted = {path.resolve() for path in files}
+        listed = [file for file in listed if (folder / file.path).resolve() in wanted]
     damaged = []
     with progress("checking weights", sum(file.bytes for file in listed)) as advance:
         for file in listed:

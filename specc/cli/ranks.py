@@ -32,10 +32,10 @@ def add_backend(parser: argparse.ArgumentParser, default: str | None = "local", 
 
 def compile_first(args: argparse.Namespace) -> None:
     """Replaces a model by its bundle in the cache, also for the processes that this one starts."""
-    from specc.api.bundling import is_compiled
-    from specc.api.cache import compiled
-
     if args.compiled is None:
+        from specc.api.bundling import is_compiled
+        from specc.api.cache import compiled
+
         plan = bundle_options(args)
         if args.backend == "ascend" and not is_compiled(args.bundle, plan):
             raise UsageError("the ascend backend runs a package", "`specc export` makes one of this model")

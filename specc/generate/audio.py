@@ -19,8 +19,7 @@ from specc.source.constant import Array
 
 Audio = PathLike | tuple[ArrayLike, int]
 
-LONGEST_HOURS = 4
-_LONGEST_SECONDS = LONGEST_HOURS * 3600
+_LONGEST_SECONDS = 4 * 3600
 _HIGHEST_RATE = 1_000_000
 _MOST_CHANNELS = 64
 _LOUDEST = 2.0**31  # no scale of PCM goes further, and the square of far more would overflow

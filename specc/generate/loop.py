@@ -52,11 +52,6 @@ class DecodeLoop:
         return bool(self._answers)
 
     @property
-    def slots(self) -> int:
-        """How many texts can run at once, which for a package may be fewer than were asked for."""
-        return self._runner.slots
-
-    @property
     def running(self) -> int:
         """How many requests have a slot."""
         return len({self._answers[sequence][0] for sequence in self._scheduler.running})
@@ -68,7 +63,7 @@ class DecodeLoop:
 
     def add(self, number: int, request: Request, stream: int) -> None:
         """Adds a request. Those with one seed draw other numbers for each `stream`."""
-        answer = Answer(request, self._vocabulary, self.slots, self._seed, stream, self._runner.limits.reuses)
+        answer = Answer(request, self._vocabulary, self._runner.slots, self._seed, stream, self._runner.limits.reuses)
         for sequence in answer.sequences:
             self._answers[sequence] = number, answer
             self._scheduler.add(sequence)

@@ -108,9 +108,10 @@ class FreeSlots:
         places = [slot.place for slot in running if slot.bank == oldest.bank]
         if not (self._stacks and places):
             return oldest
+        first, last = min(places), max(places)
 
         def cost(slot: Slot) -> tuple[int, int, Slot]:
-            return max(min(places) - slot.place, slot.place - max(places), 0), self._kept[slot].turn, slot
+            return max(first - slot.place, slot.place - last, 0), self._kept[slot].turn, slot
 
         nearest = min((slot for slot in self._kept if slot[1:] == oldest[1:]), key=cost)
         if nearest != oldest and (moved := self._kept[nearest]).cached:

@@ -33,7 +33,7 @@ class ServedModel:
             raise SpeccError(self._interface.message)
         return self._interface
 
-    @property
+    @cached_property
     def longest(self) -> int:
         return longest_of(self.interface, self.text)
 

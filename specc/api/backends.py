@@ -13,7 +13,7 @@ from specc.runtime.backend import Backend
 from specc.runtime.backends.local import LocalCommunicator, LocalJob
 from specc.runtime.backends.mpi import MpiJob
 from specc.runtime.backends.mpi_communicator import MpiCommunicator
-from specc.runtime.backends.ort import OrtRunner, Settings, provider_named, usable_cores
+from specc.runtime.backends.ort import CPU, OrtRunner, Settings, provider_named, usable_cores
 from specc.runtime.schedule import Program
 from specc.runtime.segments import open_bundle
 
@@ -43,7 +43,7 @@ def open_backend(
         share = max(1, int(job.cores))
         with job.raise_on_all():
             settings = Settings(threads or share, optimize, provider_named(provider), job.local_rank)
-        return Backend(job, runner(settings), MpiCommunicator(job))
+        return Backend(job, runner(settings), MpiCommunicator(job, runner is OrtRunner and settings.provider == CPU))
     if name == "ascend":
         if provider is not None or emulate_float16:
             option = "float16 is emulated on" if emulate_float16 else "a provider is for"

@@ -81,9 +81,31 @@ class SegmentRunner(Protocol[Value]):
 class AbandonedError(SpeccError):
     """A transfer has no result, since the call has failed on another rank."""
 
+    def __init__(self) -> None:
+        super().__init__("the call has failed on another rank")
+
+
+class Tally(NamedTuple):
+    """How many inlined transfers a process has been through, and the time that they took."""
+
+    transfers: int
+    seconds: float
+
+
+class Inlining(Protocol):
+    """Lets segments run the AllReduces among some ranks themselves."""
+
+    ranks: frozenset[int]
+
+    def tally(self) -> Tally: ...
+
 
 class Communicator(Protocol[Value]):
     """Moves tensors between ranks."""
+
+    @property
+    def inlining(self) -> Inlining | None:
+        """`None` where every transfer must be a step of its own."""
 
     @property
     def abandon(self) -> Callable[[Transfer], None] | None:

@@ -6,9 +6,9 @@ from time import perf_counter
 from typing import Any, Generic, NamedTuple
 
 from specc.errors import SpeccError
-from specc.runtime.backend import AbandonedError, Call, Communicator, Posted, SegmentRunner, Value
+from specc.runtime.backend import AbandonedError, Call, Communicator, Posted, SegmentRunner, Tally, Value
 from specc.runtime.buffers import RankBuffers
-from specc.runtime.schedule import HostCall, Marker, Schedule, ScheduleStep, Segment, Transfer
+from specc.runtime.schedule import HostCall, Marker, Schedule, ScheduleStep, Segment, Transfer, transfers_in
 from specc.runtime.transfers import meetings
 from specc.source.constant import Array
 
@@ -87,15 +87,16 @@ class Executor(Generic[Value]):
 
         They then return an `AbandonedError`, or nothing. An error that leaves them waiting is raised.
         """
-        actions = iter(zip(self._order, self._unbound, strict=True))
-        for positions, action in actions:
+        for done, (positions, action) in enumerate(zip(self._order, self._unbound, strict=True)):
+            before = self._tally()
             try:
                 self._run_timed(positions, action, values)
             except SpeccError as error:
-                abandon = self._communicator.abandon
-                if abandon is None or (self._transfer_at(positions) and not isinstance(error, AbandonedError)):
+                abandon, is_transfer = self._communicator.abandon, self._transfer_at(positions) is not None
+                if abandon is None or (is_transfer and not isinstance(error, AbandonedError)):
                     raise
-                for transfer in filter(None, (self._transfer_at(later) for later, _ in actions)):
+                transfers = [it for later in self._order[done:] for it in transfers_in(self._step_at(later))]
+                for transfer in transfers[is_transfer + self._tally().transfers - before.transfers :]:
                     abandon(transfer)
                 return error
         self._runner.wait()
@@ -115,15 +116,23 @@ class Executor(Generic[Value]):
         return Replay(self._actions(lengths if self._runner.bind else None, given or {}))
 
     def _run_timed(self, positions: Mapping[int, int], action: _Action, values: RankValues[Value]) -> None:
-        start = perf_counter()
+        start, before = perf_counter(), self._tally()
         action.run(values)
-        seconds, clock = perf_counter() - start, self.communicating if self._transfer_at(positions) else self.computing
+        seconds = perf_counter() - start
+        moving = seconds if self._transfer_at(positions) else self._tally().seconds - before.seconds
         for rank in positions:
-            clock[rank] += seconds / len(positions)
+            self.computing[rank] += (seconds - moving) / len(positions)
+            self.communicating[rank] += moving / len(positions)
+
+    def _tally(self) -> Tally:
+        return self._communicator.inlining.tally() if self._communicator.inlining else Tally(0, 0)
+
+    def _step_at(self, positions: Mapping[int, int]) -> ScheduleStep:
+        rank, index = next(iter(positions.items()))
+        return self.schedules[rank].steps[index]
 
     def _transfer_at(self, positions: Mapping[int, int]) -> Transfer | None:
-        rank, index = next(iter(positions.items()))
-        return step if isinstance(step := self.schedules[rank].steps[index], Transfer) else None
+        return step if isinstance(step := self._step_at(positions), Transfer) else None
 
     def _actions(self, lengths: Mapping[str, int] | None, given: RankValues[Array]) -> list[_Action]:
         buffers = {rank: RankBuffers(own, lengths, given.get(rank, {})) for rank, own in self.schedules.items()}
@@ -255,7 +264,7 @@ def _order(schedules: Mapping[int, Schedule]) -> Iterator[dict[int, int]]:
             yield {rank: reached[rank]}
             reached[rank] += 1
 
-    transfers = {rank: own.transfers for rank, own in schedules.items()}
+    transfers = {rank: [it for it in own.transfers if not it.is_inlined] for rank, own in schedules.items()}
     alone = [(rank,) for rank, own in transfers.items() for _ in own]  # the other ranks are in other processes
     try:
         for group in meetings(transfers) if len(schedules) > 1 else alone:

@@ -35,7 +35,8 @@ class LoadedProgram(Generic[Value]):
             self._copies.setdefault(stored.default, set()).add(stored.port.name)
         with backend.job.raise_on_all():
             self.ranks = backend.job.ranks(len(self.manifest.ranks))
-            schedules = {rank: program.checked_schedule(rank) for rank in self.ranks}
+            neighbours = backend.communicator.inlining.ranks if backend.communicator.inlining else frozenset()
+            schedules = {rank: program.checked_schedule(rank, neighbours) for rank in self.ranks}
             files = {path for schedule in schedules.values() for path in schedule.files}
             self.damage = damaged_files(program.folder, self.manifest, files)
         backend.job.agree("their bundles", self.manifest.SerializeToString())

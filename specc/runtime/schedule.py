@@ -1,7 +1,7 @@
 """What a rank does, step by step, and what a folder offers to be run."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -33,7 +33,7 @@ class StoredWeight(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Segment:
-    """A plain ONNX model. By position, its graph takes `inputs` and then `weights`, and gives `outputs`."""
+    """An ONNX model. By position, its graph takes `inputs` and then `weights`, and gives `outputs`."""
 
     name: str
     inputs: tuple[str, ...]
@@ -43,6 +43,7 @@ class Segment:
     weights: tuple[StoredWeight, ...] = field(default=(), kw_only=True)
     is_random: bool = field(default=False, kw_only=True)  # each use of it needs a generator of its own
     salt: int | None = field(default=None, kw_only=True)  # for its pinned seeds; with none, they stay as they are
+    transfers: tuple["Transfer", ...] = field(default=(), kw_only=True)  # that are inlined in it, in their order
 
     def proto(self) -> onnx.ModelProto:
         """Returns the model. One that is a file is read anew, without its external data."""
@@ -64,6 +65,7 @@ class Transfer:
     concat_axis: int = 0
     send_counts: tuple[int, ...] = ()
     recv_counts: tuple[int, ...] = ()
+    is_inlined: bool = False  # it is a node of a segment, and no step of its own
 
     def __str__(self) -> str:
         return f'node "{self.name}" ({self.op})'
@@ -97,6 +99,10 @@ class Declared(NamedTuple):
 ScheduleStep = Segment | Transfer | HostCall | Marker
 
 
+def transfers_in(step: ScheduleStep) -> Sequence[Transfer]:
+    return [step] if isinstance(step, Transfer) else step.transfers if isinstance(step, Segment) else ()
+
+
 @dataclass(frozen=True, eq=False)
 class Schedule:
     """The segments and transfers that one rank runs, in their order."""
@@ -109,7 +115,7 @@ class Schedule:
 
     @cached_property
     def transfers(self) -> list[Transfer]:
-        return [step for step in self.steps if isinstance(step, Transfer)]
+        return [transfer for step in self.steps for transfer in transfers_in(step)]
 
     @property
     def is_random(self) -> bool:
@@ -135,7 +141,8 @@ class Program:
 
     folder: Path
     manifest: Bundle  # with `inputs` and `outputs` filled in
-    schedule: Callable[[int], Schedule]  # reads that rank's files and no others
+    # Takes a rank, and the neighbours whose AllReduces it may inline. It reads that rank's files and no others.
+    schedule: Callable[[int, Set[int]], Schedule]
     bucket: Bucket | None = field(default=None, kw_only=True)  # the sizes that a package's variant is padded from
 
     @cached_property
@@ -152,9 +159,10 @@ class Program:
         """Returns a package's variant with its inner tensors as outputs. A bundle is opened again for that."""
         return None
 
-    def checked_schedule(self, rank: int) -> Schedule:
+    def checked_schedule(self, rank: int, neighbours: Set[int] = frozenset()) -> Schedule:
         """The rank's schedule, which must take and give what the manifest lists."""
-        schedule, listed, place = self.schedule(rank), self.manifest.ranks[rank], str(self.folder / MANIFEST)
+        schedule = self.schedule(rank, neighbours)
+        listed, place = self.manifest.ranks[rank], str(self.folder / MANIFEST)
         if missing := set(schedule.inputs) - {port.name for port in listed.inputs}:
             raise SpeccError(f'rank {rank} takes "{min(missing)}", which is not listed among its inputs', place=place)
         if missing := {port.name for port in listed.outputs} - set(schedule.outputs):

@@ -1,7 +1,7 @@
 """Reading a bundle as a program: each rank's graph becomes a schedule of segments and transfers."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Set
 from pathlib import Path
 
 import onnx
@@ -20,7 +20,8 @@ from specc.passes.inline import inline_functions
 from specc.passes.load import load_graph
 from specc.passes.segment import cut_segments, runs_of
 from specc.passes.widen import widen
-from specc.runtime.schedule import Declared, Program, Schedule, ScheduleStep, Segment
+from specc.runtime.inlining import inline_all_reduces
+from specc.runtime.schedule import Declared, Program, Schedule, ScheduleStep, Segment, Transfer
 from specc.runtime.transfers import read_step
 from specc.schemas.bundle_pb2 import Bundle
 from specc.source.constant import DTYPES, Array, Constant
@@ -65,10 +66,10 @@ def program_of(folder: Path, manifest: Bundle, graph_of: Callable[[int], Graph])
     """Returns the program that cuts these graphs, which stand for the bundle's own."""
 
     @gc_paused()
-    def schedule(rank: int) -> Schedule:
+    def schedule(rank: int, neighbours: Set[int]) -> Schedule:
         path = folder / manifest.ranks[rank].model
         try:
-            steps = cut(graph_of(rank), path.parent, rank, len(manifest.ranks))
+            steps = cut(graph_of(rank), path.parent, rank, len(manifest.ranks), neighbours)
         except SpeccError as error:
             error.place = error.place or str(path)
             raise
@@ -84,19 +85,20 @@ def _replace_results(graph: Graph, arrays: Mapping[str, Array]) -> None:
             value.store(Constant.of(array))
 
 
-def cut(graph: Graph, folder: Path, rank: int, ranks: int) -> Schedule:
-    """Returns the schedule of `rank`, which is one of `ranks`."""
+def cut(graph: Graph, folder: Path, rank: int, ranks: int, neighbours: Set[int] = frozenset()) -> Schedule:
+    """Returns the schedule of `rank`, which is one of `ranks`. Sums among its `neighbours` are not cut out."""
     if graph.opsets.get(SPECC, 1) != 1:
         raise SpeccError(f"this specc runs version 1 of the domain {SPECC}", "upgrade specc")
     compute_sizes(graph)
+    inputs, outputs = (tuple(value.name for value in values) for values in (graph.inputs, graph.outputs))
+    inlined = inline_all_reduces(graph, rank, ranks, neighbours) if neighbours else {}
     name_nodes_apart(graph)
     steps: list[ScheduleStep] = []
     for run, model in cut_segments(graph, runs_of(graph.nodes)):
-        steps += [_segment(model, folder)] if model else []
+        steps += [_segment(model, folder, tuple(inlined[it] for it in run.nodes if it in inlined))] if model else []
         steps += [read_step(write_node(run.transfer), rank, ranks)] if run.transfer else []
     passed = (graph.values[name] for step in steps for name in (*step.inputs, *step.outputs))
     types = {value.name: declared for value in passed if (declared := _declared(value))}
-    inputs, outputs = (tuple(value.name for value in values) for values in (graph.inputs, graph.outputs))
     return Schedule(inputs, outputs, tuple(steps), weight_files(graph.source.proto, folder), types)
 
 
@@ -109,6 +111,6 @@ def _declared(value: Value) -> Declared | None:
     return Declared(kind.elem_type, lengths) if kind.HasField("shape") and kind.elem_type in DTYPES else None
 
 
-def _segment(model: onnx.ModelProto, folder: Path) -> Segment:
+def _segment(model: onnx.ModelProto, folder: Path, transfers: tuple[Transfer, ...]) -> Segment:
     inputs, outputs = (tuple(info.name for info in infos) for infos in (model.graph.input, model.graph.output))
-    return Segment(model.graph.name, inputs, outputs, model, folder, is_random=is_random(model))
+    return Segment(model.graph.name, inputs, outputs, model, folder, is_random=is_random(model), transfers=transfers)

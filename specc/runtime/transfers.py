@@ -111,6 +111,8 @@ def _check_agreement(members: Sequence[Transfer]) -> None:
         for key in ("reduction", "axis", "split_axis", "concat_axis"):
             if getattr(member, key) != getattr(first, key):
                 raise SpeccError(f'ranks {first.group[0]} and {rank} disagree on the "{key}" of {first}')
+        if member.is_inlined != first.is_inlined:
+            raise SpeccError(f"ranks {first.group[0]} and {rank} disagree on the type of {first}")
         if first.op == Collective.ALL_TO_ALL_V and member.recv_counts != tuple(
             other.send_counts[index] for other in members
         ):

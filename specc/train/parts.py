@@ -2,7 +2,7 @@
 
 import copy
 import itertools
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence, Set
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -80,9 +80,11 @@ def unrolled(program: Program, count: int, fed: Collection[str]) -> Program:
         for port, part in itertools.product([port for port in rank.inputs if port.name in fed], range(count)):
             rank.inputs.add(name=in_part(port.name, part), dims=port.dims)
     stages = [rank.stage for rank in manifest.ranks]
-    return replace(
-        program, manifest=manifest, schedule=lambda it: _unrolled(program.schedule(it), it, stages, count, fed)
-    )
+
+    def schedule(rank: int, neighbours: Set[int]) -> Schedule:
+        return _unrolled(program.schedule(rank, neighbours), rank, stages, count, fed)
+
+    return replace(program, manifest=manifest, schedule=schedule)
 
 
 def _unrolled(schedule: Schedule, rank: int, stages: Sequence[int], count: int, fed: Collection[str]) -> Schedule:

@@ -5,7 +5,7 @@ their last bit. And a branch that no sample takes is forced.
 """
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from dataclasses import dataclass, field, replace
 
 import onnx
@@ -30,8 +30,8 @@ class Edit:
         return replace(source, proto=model)
 
     def program(self, program: Program) -> Program:
-        def schedule(rank: int) -> Schedule:
-            original = program.schedule(rank)
+        def schedule(rank: int, neighbours: Set[int]) -> Schedule:
+            original = program.schedule(rank, neighbours)
             return replace(original, steps=tuple(map(self._step, original.steps)))
 
         return replace(program, schedule=schedule)

@@ -4,6 +4,8 @@ import itertools
 import os
 import signal
 import sys
+import time
+from contextlib import nullcontext
 from pathlib import Path
 
 import ml_dtypes
@@ -17,7 +19,8 @@ from specc.errors import InternalError, warn
 from specc.runtime.backend import Posted
 from specc.runtime.backends import wire
 from specc.runtime.backends.mpi import ERRORS, MpiJob
-from specc.runtime.schedule import Transfer
+from specc.runtime.backends.shared import kernel
+from specc.runtime.schedule import Segment, Transfer
 from tests.runtime.bundles import numbers
 from tests.runtime.test_session import check_cache
 
@@ -107,6 +110,55 @@ def leaving_a_stream(folder):
                 sys.exit()
 
 
+def inlined_sums(folder):
+    """The bundle's sums stay inside one segment if `SEGMENTS` is 1, and are the local backend's in any case."""
+    sessions = [specc.Session(folder / "sums", backend=backend, threads=1) for backend in ("mpi", "local")]
+    (schedule,) = sessions[0]._engine.programs[0].executor.schedules.values()
+    assert sum(isinstance(step, Segment) for step in schedule.steps) == int(os.environ["SEGMENTS"])
+    for size in (0, 1, 2**15 - 1, 2**15, 2**15 + 1, 3 * 2**15 + 5, *[7] * 200):  # a round takes 2**15 elements
+        feeds = {"x": np.random.default_rng(size).normal(size=(3, size)).astype(np.float32), "i": [0, 1, 0]}
+        if size == 1:
+            time.sleep(0.1 * RANK)
+            for failing in range(3):
+                with pytest.raises(specc.SpeccError, match=f"rank {failing}: onnxruntime cannot run"):
+                    sessions[0].run(None, feeds | {"i": 7 * np.eye(3, dtype=int)[failing]})
+        for got, want in zip(*(session.run(None, feeds) for session in sessions), strict=True):
+            assert (got.shape, got.tobytes()) == (want.shape, want.tobytes())
+    (folder / f"done.{RANK}").touch()
+
+
+def inlined_sums_without_a_compiler(folder):
+    kernel.IS_BUILT = RANK != 1
+    inlined_sums(folder)
+
+
+def odd_sums(folder):
+    session = specc.Session(folder / "sizes", backend="mpi")
+    for x, size in (([1, 1, 1, 0], None), ([1, 0, 0, 2], 3)):
+        with nullcontext() if size else pytest.raises(specc.SpeccError, match="differ in size from rank to rank"):
+            assert session.run(None, {"x": np.float32(x)})[0].tolist() == [size]
+    with pytest.raises(specc.SpeccError, match="disagree on the type of node"):
+        specc.Session(folder / "types", backend="mpi")
+    (folder / f"done.{RANK}").touch()
+
+
+def in_a_sum(end):
+    """Rank 0 is waiting inside its segment when rank 1 ends."""
+
+    def scenario(folder):
+        session = specc.Session(folder / "bundle", backend="mpi")
+        (folder / f"pid.{os.getpid()}").touch()
+        maps = Path("/proc/self/maps").read_text().splitlines()
+        (folder / f"shared.{RANK}").write_text("\n".join(line.split()[5] for line in maps if " /dev/shm/" in line))
+        if RANK == 1:
+            time.sleep(0.5)
+            end()
+        with session._engine.backend.job.abort_on_error():
+            session._engine.programs[0].run({"x": numbers(1, 8)})
+
+    return scenario
+
+
 def ending(end):
     def scenario(folder):
         session = specc.Session(folder / "bundle", backend="mpi")
@@ -122,6 +174,8 @@ def ending(end):
 killed = ending(lambda: os.kill(os.getpid(), signal.SIGKILL))
 raising = ending(lambda: 1 / 0)
 exiting = ending(sys.exit)
+killed_in_a_sum = in_a_sum(lambda: os.kill(os.getpid(), signal.SIGKILL))
+exiting_in_a_sum = in_a_sum(sys.exit)
 
 if __name__ == "__main__":
     globals()[sys.argv[1]](Path(sys.argv[2]))

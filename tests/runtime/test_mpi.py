@@ -12,15 +12,16 @@ import pytest
 import specc
 from specc.cli import main
 from specc.runtime.backends.launch import mpiexec
+from specc.runtime.backends.shared import kernel
 from tests.decoders import plain
 from tests.runtime.bundles import SUM, cache, collectives_bundle, linear, numbers, split, with_weights, write_bundle
 
 pytest.importorskip("mpi4py")
 
 
-def job(ranks, *arguments):
+def job(ranks, *arguments, **variables):
     command = [mpiexec(), "-host", f"localhost:{ranks}", "-n", str(ranks), sys.executable, "-m", *map(str, arguments)]
-    environment = os.environ | {"MPIEXEC_TIMEOUT": "240"}
+    environment = os.environ | {"MPIEXEC_TIMEOUT": "240"} | variables
     return subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True)
 
 
@@ -65,6 +66,57 @@ def test_state_odd_values_and_errors_that_all_ranks_survive(tmp_path):
     assert [ended.stderr.count(f"Warning: from {who}\n") for who in ("every rank", "rank 0", "rank 1")] == [1, 1, 1]
 
 
+needs_compiled_part = pytest.mark.skipif(
+    not kernel.IS_BUILT and not os.environ.get("CI"), reason="specc was installed without a C compiler"
+)
+
+
+@needs_compiled_part
+@pytest.mark.parametrize(
+    ("scenario", "variables"),
+    [
+        ("inlined_sums", {"SEGMENTS": "1"}),
+        ("inlined_sums_without_a_compiler", {"SEGMENTS": "5"}),
+        pytest.param("inlined_sums", {"SEGMENTS": "5", "MPIR_CVAR_NUM_CLIQUES": "3"}, id="three hosts"),
+    ],
+)
+def test_sums_inside_a_segment_give_the_local_bits(tmp_path, scenario, variables):
+    """The sums are independent, the ranks reach them by other ways, and only a constant or a shape needs some."""
+    if "MPIR_CVAR_NUM_CLIQUES" in variables and "MPI4PY_LIBMPI" in os.environ:
+        pytest.skip("only MPICH can take one host for several")
+    everyone = 'ai.specc.AllReduce<group=[2, 0, 1], reduction="sum">'
+
+    def graph(rank):
+        outputs = ["float[1, n] a", "float[1, n] b", "float[2] c", "int64[2] d"]
+        return f"""g (float[1, n] x, int64[1] i) => ({", ".join(outputs[::-1] if rank else outputs)})
+            <float[2] t = {{1, 2}}, float[1, n] second, float[2] constant, float[1, n] unread> {{
+            {"late = Neg(x)  first = Neg(late)" if rank else "first = Identity(x)"}
+            a = {everyone}(first)  picked = Gather(t, i)  scaled = Mul(x, picked)
+            second = {everyone}(scaled)  b = Neg(second)  again = Abs(t)
+            constant = {everyone}(again)  c = Neg(constant)
+            unread = {everyone}(x)  d = Shape(x) }}"""
+
+    write_bundle(tmp_path / "sums", map(graph, range(3)), lambda it: [split("x", 2, 0, 3, it), split("i", 1, 0, 3, it)])
+    ended = job(3, "tests.runtime.mpi_rank", scenario, tmp_path, **variables)
+    assert ended.returncode == 0, ended.stderr
+    assert len(list(tmp_path.glob("done.*"))) == 3
+
+
+@needs_compiled_part
+def test_sums_inside_a_segment_must_agree_in_size_and_type(tmp_path):
+    kept = "is_kept = Cast<to=9>(x)  kept = Compress(x, is_kept)"
+    sizes = f"g (float[2] x) => (float[?] y) {{ {kept}  y = {SUM}(kept) }}"
+    write_bundle(tmp_path / "sizes", [sizes] * 2, lambda rank: [split("x", 1, 0, 2, rank)])
+    types = [
+        f"g (float[2] x) => (float[2] z) <{kind}[2] y> {{ own = Cast<to={to}>(x)  y = {SUM}(own)  z = Cast<to=1>(y) }}"
+        for kind, to in (("float", 1), ("int32", 6))
+    ]
+    write_bundle(tmp_path / "types", types)
+    ended = job(2, "tests.runtime.mpi_rank", "odd_sums", tmp_path)
+    assert ended.returncode == 0, ended.stderr
+    assert len(list(tmp_path.glob("done.*"))) == 2
+
+
 @pytest.mark.opt_in  # it takes 13 GiB
 def test_tensors_over_2_gib(tmp_path):
     ended = job(2, "tests.runtime.mpi_rank", "large_tensors", tmp_path)
@@ -79,7 +131,14 @@ def test_a_rank_that_leaves_a_stream_ends_the_job(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("scenario", "message"), [("killed", "Killed"), ("raising", "ZeroDivisionError"), ("exiting", "rank 1 has exited")]
+    ("scenario", "message"),
+    [
+        ("killed", "Killed"),
+        ("raising", "ZeroDivisionError"),
+        ("exiting", "rank 1 has exited"),
+        ("killed_in_a_sum", "Killed"),
+        ("exiting_in_a_sum", "rank 1 has exited"),
+    ],
 )
 def test_a_lost_rank_leaves_no_process_behind(tmp_path, scenario, message):
     linear(tmp_path / "bundle")
@@ -92,6 +151,9 @@ def test_a_lost_rank_leaves_no_process_behind(tmp_path, scenario, message):
     while any(map(is_running, pids)) and time.monotonic() < deadline:
         time.sleep(0.1)
     assert [is_running(pid) for pid in pids] == [False, False]
+    assert not [
+        name for listed in tmp_path.glob("shared.*") for name in listed.read_text().split() if Path(name).exists()
+    ]
 
 
 def test_verify_starts_its_own_ranks(tmp_path, capfd):

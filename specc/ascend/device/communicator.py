@@ -25,6 +25,7 @@ class HcclCommunicator:
     """One HCCL communicator for each group, made from root info. That needs no rank table and no configuration."""
 
     abandon = None  # HCCL's collectives carry nothing but their operands
+    inlining = None  # ATC parses no collective
 
     def __init__(self, device: Device, job: Job) -> None:
         self._device, self._job = device, job

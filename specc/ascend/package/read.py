@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
@@ -122,7 +122,7 @@ def open_package(path: PathLike) -> list[Program]:
     return programs
 
 
-def _schedule(folder: Path, package: Package, variant: Package.Variant, rank: int) -> Schedule:
+def _schedule(folder: Path, package: Package, variant: Package.Variant, rank: int, _: Set[int]) -> Schedule:
     entries, stored = {segment.name: segment for segment in package.segments}, variant.schedules[rank]
     home, steps, files = RankHome(folder, package, rank), list[ScheduleStep](), set[Path]()
     draws: dict[str, bool] = {}

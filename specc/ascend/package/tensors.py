@@ -1,6 +1,6 @@
 """Finding the source's tensors inside a package's segments, so that `verify` can name the first that is wrong."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from dataclasses import replace
 
 import onnx
@@ -22,8 +22,8 @@ def exposed(program: Program, number: int, dims: Mapping[str, int]) -> Exposed:
     except (OSError, DecodeError, IndexError):
         raise SpeccError("this package does not name its tensors; export it again", place=str(path)) from None
 
-    def schedule(rank: int) -> Schedule:
-        original = program.schedule(rank)
+    def schedule(rank: int, neighbours: Set[int]) -> Schedule:
+        original = program.schedule(rank, neighbours)
         if rank >= len(ranks) or len(ranks[rank].steps) != len(original.steps):
             raise SpeccError("the names of the package's tensors are damaged", place=str(path))
         steps = tuple(_giving(step, it.names) for step, it in zip(original.steps, ranks[rank].steps, strict=True))

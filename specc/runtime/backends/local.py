@@ -46,6 +46,7 @@ class LocalCommunicator:
     """Carries out transfers on the arrays of ranks that share this process."""
 
     abandon = None  # no other process waits
+    inlining = None  # the ranks take turns, so none can wait for another inside a segment
 
     def connect(self, schedules: Mapping[int, Schedule]) -> None:
         """Nothing to prepare: the executor sees every rank, and so sees a deadlock."""

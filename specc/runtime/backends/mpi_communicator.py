@@ -22,6 +22,7 @@ from specc.runtime.backends.arithmetic import check_operand, combined, outgoing,
 from specc.runtime.backends.mpi import MpiJob
 from specc.runtime.backends.mpi_world import library, world
 from specc.runtime.backends.ort import to_host
+from specc.runtime.backends.shared.channels import Channels
 from specc.runtime.backends.wire import allocate, is_last, memory, messages, outline
 from specc.runtime.schedule import Schedule, Transfer
 from specc.runtime.transfers import rehearse
@@ -31,7 +32,6 @@ _SMALL_BYTES = 1 << 14  # below it, one round of messages costs less than two ro
 _EAGER_TRIES = 2000  # before a rank that waits offers its core to others, which costs microseconds
 _SUMMED = ("float32", "float64", "int32", "int64")  # MPI has no 16-bit floats, and its max and min drop NaN
 _OUTLINE, _ABANDONED = 1, 2  # the tags of a value's outline, and of the empty message that stands for a failure
-_FAILED_ELSEWHERE = "the call has failed on another rank"
 
 
 def rehearse_job(job: MpiJob, schedule: Schedule) -> None:
@@ -68,15 +68,22 @@ def _persistent(request: Any) -> Callable[[], Any]:
 
 
 class MpiCommunicator:
-    """Carries out transfers between MPI processes, with one MPI communicator for each group."""
+    """Carries out transfers between MPI processes, with one MPI communicator for each group.
 
-    def __init__(self, job: MpiJob) -> None:
+    If it `inlines`, the ranks of a host add up float32 inside their segments, which must then run on a CPU.
+    """
+
+    def __init__(self, job: MpiJob, inlines: bool) -> None:
+        self.inlining = Channels(job) if inlines else None
         self._job, self._world, self._rank = job, job.world, job.rank
         self._groups: dict[tuple[int, ...], Any] = {}
         self._tries = _EAGER_TRIES if job.cores >= 1 else 0
 
     def connect(self, schedules: Mapping[int, Schedule]) -> None:
         rehearse_job(self._job, schedules[self._rank])
+        if self.inlining:
+            with self._job.abort_on_error():
+                self.inlining.open(schedules[self._rank].transfers)
 
     def exchange(self, posted: Mapping[int, Posted[Any]]) -> Mapping[int, HostValue]:
         transfer, operand = posted[self._rank]
@@ -89,6 +96,9 @@ class MpiCommunicator:
 
     def abandon(self, transfer: Transfer) -> None:
         """Sends the failure in place of each message of the transfer's first round, and drops those that arrive."""
+        if self.inlining and transfer.is_inlined:
+            self.inlining.abandon(transfer)
+            return
         others = [member for member in transfer.group if member != self._rank]
         targets = [] if transfer.op == Collective.RECV else others
         requests = [self._world.Isend(b"", member, _ABANDONED) for member in targets]
@@ -166,7 +176,7 @@ class MpiCommunicator:
         try:
             self._job.until(lambda: mpi.Request.Testall(requests, statuses))
             if any(status.tag == _ABANDONED for status in statuses[: len(arrived)]):
-                raise AbandonedError(_FAILED_ELSEWHERE)
+                raise AbandonedError
             if all(status.count == len(message) for status, message in zip(statuses, arrived.values(), strict=False)):
                 return
         except mpi.Exception:
@@ -182,7 +192,7 @@ class MpiCommunicator:
                 arrived.append(self._receive(member))
         self._finish([request for own in requests for request in own])
         if len(arrived) < len(group):
-            raise AbandonedError(_FAILED_ELSEWHERE)
+            raise AbandonedError
         return arrived
 
     def _send(self, value: HostValue, peer: int) -> None:
@@ -201,7 +211,7 @@ class MpiCommunicator:
             if is_last(message):
                 break
         if is_abandoned:
-            raise AbandonedError(_FAILED_ELSEWHERE)
+            raise AbandonedError
         buffers: list[Array] = []
         value = allocate(json.loads(text), buffers)
         self._finish([self._world.Irecv(buffer, peer) for buffer in buffers])

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import onnx
@@ -20,6 +20,8 @@ from specc.errors import OutsideError, SpeccError
 from specc.ir.schema import parse_type
 from specc.runtime.backend import Bound, Buffers, Call, CopyRange, HostValue
 from specc.runtime.backends.portable import portable
+from specc.runtime.backends.shared import kernel
+from specc.runtime.inlining import SHARED
 from specc.runtime.schedule import Segment, StoredWeight
 from specc.source.constant import Array, onnx_type, to_bytes
 from specc.source.seeds import salt_seeds
@@ -71,6 +73,7 @@ class OrtModel:
     def __init__(self, model: onnx.ModelProto, folder: Path | None, settings: Settings, subject: str) -> None:
         self._subject, self._settings = subject, settings
         self._device = _DEVICES.get(settings.provider, "cpu")
+        self._communicates = any(opset.domain == SHARED for opset in model.opset_import) and kernel.IS_BUILT
         self.is_widened = False  # it computes in float32 what the model has in bfloat16
         self._session = self._load(model, folder)
         self.inputs: list[str] = [arg.name for arg in self._session.get_inputs()]
@@ -95,6 +98,8 @@ class OrtModel:
         settings = self._settings
         provider = (settings.provider, {"device_id": settings.device} if self._device != "cpu" else {})
         options = _options(settings, folder)
+        if self._communicates:
+            kernel.register(options)
         if settings.profiles:
             self._profiles = tempfile.TemporaryDirectory()
             options.enable_profiling, options.profile_file_prefix = True, f"{self._profiles.name}/profile"
@@ -122,7 +127,12 @@ class OrtModel:
         try:
             return self._run_bound(feeds) if self._is_bound else list(self._session.run(self.outputs, feeds))
         except Exception as error:
-            raise SpeccError(f"onnxruntime cannot run {self._subject}", _cause(error)) from None
+            self._fail(error)
+
+    def _fail(self, error: Exception) -> NoReturn:
+        if self._communicates:
+            kernel.raise_failure(self._subject)
+        raise SpeccError(f"onnxruntime cannot run {self._subject}", _cause(error)) from None
 
     def bind(self, operands: Buffers, results: Buffers) -> Bound:
         """Ties the session to buffers, as `SegmentRunner.bind` describes."""
@@ -147,7 +157,7 @@ class OrtModel:
                     _bind_inputs(binding, dict(zip(taken, map(_to_ort, values), strict=True)))
                 run()
             except Exception as error:
-                raise SpeccError(f"onnxruntime cannot run {self._subject}", _cause(error)) from None
+                self._fail(error)
             if not given:
                 return []
             made = binding.get_outputs()
@@ -156,7 +166,7 @@ class OrtModel:
                 binding.bind_output(self.outputs[index])
             return arrays
 
-        return Bound(call, None if taken or given else run)
+        return Bound(call, None if taken or given or self._communicates else run)
 
     def _run_copying(self, operands: Buffers, results: Buffers, values: Sequence[Any]) -> list[Any]:
         unbound = iter(values)

@@ -187,14 +187,23 @@ class Rank(_message.Message):
 class Port(_message.Message):
     __slots__ = ("name", "dims")
     class Factor(_message.Message):
-        __slots__ = ("size", "count", "index")
+        __slots__ = ("size", "count", "index", "overlap")
         SIZE_FIELD_NUMBER: _ClassVar[int]
         COUNT_FIELD_NUMBER: _ClassVar[int]
         INDEX_FIELD_NUMBER: _ClassVar[int]
+        OVERLAP_FIELD_NUMBER: _ClassVar[int]
         size: int
         count: int
         index: int
-        def __init__(self, size: _Optional[int] = ..., count: _Optional[int] = ..., index: _Optional[int] = ...) -> None: ...
+        overlap: Port.Overlap
+        def __init__(self, size: _Optional[int] = ..., count: _Optional[int] = ..., index: _Optional[int] = ..., overlap: _Optional[_Union[Port.Overlap, _Mapping]] = ...) -> None: ...
+    class Overlap(_message.Message):
+        __slots__ = ("count", "index")
+        COUNT_FIELD_NUMBER: _ClassVar[int]
+        INDEX_FIELD_NUMBER: _ClassVar[int]
+        count: int
+        index: int
+        def __init__(self, count: _Optional[int] = ..., index: _Optional[int] = ...) -> None: ...
     class Dimension(_message.Message):
         __slots__ = ("factors",)
         FACTORS_FIELD_NUMBER: _ClassVar[int]

@@ -78,18 +78,20 @@ class HeldLayout(_message.Message):
         size: int
         def __init__(self, stride: _Optional[int] = ..., size: _Optional[int] = ...) -> None: ...
     class Cut(_message.Message):
-        __slots__ = ("dim", "outer", "outer_symbols", "size", "axes")
+        __slots__ = ("dim", "outer", "outer_symbols", "size", "axes", "overlaps")
         DIM_FIELD_NUMBER: _ClassVar[int]
         OUTER_FIELD_NUMBER: _ClassVar[int]
         OUTER_SYMBOLS_FIELD_NUMBER: _ClassVar[int]
         SIZE_FIELD_NUMBER: _ClassVar[int]
         AXES_FIELD_NUMBER: _ClassVar[int]
+        OVERLAPS_FIELD_NUMBER: _ClassVar[int]
         dim: int
         outer: int
         outer_symbols: _containers.RepeatedScalarFieldContainer[str]
         size: int
         axes: _containers.RepeatedCompositeFieldContainer[HeldLayout.Digit]
-        def __init__(self, dim: _Optional[int] = ..., outer: _Optional[int] = ..., outer_symbols: _Optional[_Iterable[str]] = ..., size: _Optional[int] = ..., axes: _Optional[_Iterable[_Union[HeldLayout.Digit, _Mapping]]] = ...) -> None: ...
+        overlaps: bool
+        def __init__(self, dim: _Optional[int] = ..., outer: _Optional[int] = ..., outer_symbols: _Optional[_Iterable[str]] = ..., size: _Optional[int] = ..., axes: _Optional[_Iterable[_Union[HeldLayout.Digit, _Mapping]]] = ..., overlaps: _Optional[bool] = ...) -> None: ...
     RANK_FIELD_NUMBER: _ClassVar[int]
     CUTS_FIELD_NUMBER: _ClassVar[int]
     PARTIAL_FIELD_NUMBER: _ClassVar[int]

@@ -17,6 +17,7 @@ from specc.files import PathLike, real_path, whole_file
 from specc.passes.join.model import open_model
 from specc.passes.load import load_graph
 from specc.plan.plan import Plan
+from specc.plan.steps import plan_for
 from specc.source.model import ModelLike, Source
 from specc.spec.embedded import clear_embedded, read_embedded, write_embedded
 
@@ -53,6 +54,8 @@ def convert(
         _write_plain(source, path, emit_spec, options)
         return
     plan = make_plan(source, **options)
+    if to != "specc" and any(held.layout.overlaps for held in plan.holdings()):  # which no other format can say
+        plan = plan_for(plan.graph, plan.shardings.rules, plan.spec, plan.collectives, may_overlap=False)
     if source.path and real_path(path) == source.path.resolve():
         _refuse_to_lose_fields(source)
     with reporting_lost_details(str(path)) as losses:

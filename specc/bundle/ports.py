@@ -23,6 +23,7 @@ class Share(NamedTuple):
     size: int
     pieces: int
     piece: int
+    overlaps: bool = False
 
 
 # The factors of each dimension. A tensor that is whole has no entries at all.
@@ -48,9 +49,15 @@ def unit_of(manifest: Bundle, dim: str) -> int:
 
 
 def part_of(port: Port) -> Part:
-    dims = (tuple(Share(f.size, f.count or 1, f.index) for f in dim.factors) for dim in port.dims)
+    dims = (tuple(map(_share, dim.factors)) for dim in port.dims)
     part = tuple(shares if any(share.pieces > 1 for share in shares) else () for shares in dims)
     return part if any(part) else ()
+
+
+def _share(factor: Port.Factor) -> Share:
+    if factor.HasField("overlap"):
+        return Share(factor.size, factor.overlap.count or 1, factor.overlap.index, overlaps=True)
+    return Share(factor.size, factor.count or 1, factor.index)
 
 
 def check_port(port: Port, tensor: Tensor | None) -> str:
@@ -128,7 +135,7 @@ def _whole_shape(name: str, pieces: tuple[tuple[Part, Lengths], ...]) -> Lengths
 
 def _cover(shape: Lengths, pieces: Sequence[tuple[Part, Lengths]], windows: Sequence[_Window]) -> bool:
     cuts = {tuple(tuple((share.size, share.pieces) for share in shares) for shares in part) for part, _ in pieces}
-    if len(cuts) == 1:  # then distinct pieces cannot overlap
+    if len(cuts) == 1 and not any(share.overlaps for shares in pieces[0][0] for share in shares):
         return sum(math.prod(window.shape) for window in windows) == math.prod(shape)
     covered = np.zeros(shape, bool)
     for window in windows:
@@ -149,7 +156,7 @@ def _window(name: str, shape: Lengths, part: Part) -> _Window:
         sizes = [share.size or rest for share in shares]
         if math.prod(sizes) != length:
             raise SpeccError(f'dimension {dim} of "{name}" {shape_text(shape)} lacks the factors in the manifest')
-        ranges = [piece_range(size, share.pieces, share.piece) for size, share in zip(sizes, shares, strict=True)]
+        ranges = [piece_range(size, *share[1:]) for size, share in zip(sizes, shares, strict=True)]
         factors += sizes
         held += ranges
         local.append(math.prod(map(len, ranges)))

@@ -10,6 +10,7 @@ import xxhash
 from google.protobuf import json_format
 from google.protobuf.message import DecodeError, Message
 
+from specc.bundle.overlap import restore_ports
 from specc.bundle.ports import check_port
 from specc.errors import Faults, SpeccError
 from specc.files import inside
@@ -89,6 +90,7 @@ def read_graph(folder: Path, relative: str) -> onnx.ModelProto:
     if not model.HasField("graph") or not model.opset_import:
         raise SpeccError("this is not a whole ONNX model", "copy or compile the bundle again", place=str(path))
     check_structure(model, str(path))
+    restore_ports(model.graph)
     return model
 
 

@@ -11,6 +11,7 @@ from google.protobuf import json_format
 
 from specc.bundle.encoder import EncoderWriter
 from specc.bundle.layouts import port_of
+from specc.bundle.overlap import with_plain_ports
 from specc.bundle.ports import declared_tensor
 from specc.bundle.read import FORMAT, MANIFEST, RECORD
 from specc.bundle.record.write import record_bytes
@@ -62,11 +63,12 @@ def write_graphs(plan: Plan, save: Callable[[str, bytes], object]) -> tuple[Bund
             encoder.add(rank, model)
         entry = manifest.ranks.add(model=f"rank{rank}.onnx", stage=plan.stage_axis.coordinate(rank))
         entry.inputs.extend(port_of(value.name, value.dims, plan.inputs[value], rank) for value in model.inputs)
-        entry.outputs.extend(port_of(value.name, value.dims, layout, rank) for value, layout, _ in model.outputs)
+        entry.outputs.extend(port_of(it.name, it.dims, layout, rank, is_output=True) for it, layout, _ in model.outputs)
         for value, layout, _ in model.defaults:
             entry.defaults.add(default=value.name, port=port_of(names[value, layout], value.dims, layout, rank))
-        manifest.graphs.add(path=entry.model, bytes=len(model.data), checksum=xxhash.xxh3_128_hexdigest(model.data))
-        save(entry.model, model.data)
+        data = with_plain_ports(model.data, entry, manifest)
+        manifest.graphs.add(path=entry.model, bytes=len(data), checksum=xxhash.xxh3_128_hexdigest(data))
+        save(entry.model, data)
     save(RECORD, record_bytes(plan, names))
     return manifest, weight_groups
 

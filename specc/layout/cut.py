@@ -22,12 +22,14 @@ Indices = NDArray[np.int64]
 class Cut(NamedTuple):
     """One split of a dimension: viewed as `[outer, size, rest]`, its middle is dealt out over `axes`.
 
-    An even cut has one axis and one index for each rank on it. Any other cut is uneven.
+    An even cut has one axis and one index for each rank on it. Any other cut is uneven. One that `overlaps` has
+    one index more than a multiple of its pieces. They are equally long, and neighbours have an index in common.
     """
 
     outer: Size
     size: int
     axes: Axes
+    overlaps: bool = False
 
     @property
     def pieces(self) -> int:
@@ -43,7 +45,7 @@ class Cut(NamedTuple):
         return self.outer * self.size
 
     def held(self, rank: int) -> range:
-        return piece_range(self.size, self.pieces, position(self.axes, rank))
+        return piece_range(self.size, self.pieces, position(self.axes, rank), self.overlaps)
 
     def divided(self, major: int) -> tuple["Cut", "Cut"]:
         """This even cut as two, the first into `major` pieces."""
@@ -72,8 +74,10 @@ class Factor(NamedTuple):
     axes: Axes = ()
 
 
-def piece_range(size: int, pieces: int, index: int) -> range:
+def piece_range(size: int, pieces: int, index: int, overlaps: bool = False) -> range:
     short, longer = divmod(size, pieces)
+    if overlaps:
+        return range(index * short, (index + 1) * short + longer)
     start = index * short + min(index, longer)
     return range(start, start + short + (index < longer))
 

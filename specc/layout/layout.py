@@ -40,6 +40,10 @@ class Layout(NamedTuple):
         return not self.partial and not any(self.dims)
 
     @property
+    def overlaps(self) -> bool:
+        return any(cut.overlaps for _, cut in self.placed())
+
+    @property
     def axes(self) -> Axes:
         """All the axes in use."""
         return tuple(axis for _, cut in self.placed() for axis in cut.axes) + self.partial
@@ -98,6 +102,7 @@ class Layout(NamedTuple):
         """The notation of errors and reports: `[batch/dp, 3 x 768/tp] partial sum over ep`."""
         dims = (
             " x ".join(f"{size}/{mesh.label(axes)}" if axes else str(size) for size, axes in factors(cuts, length))
+            + " overlapping" * any(cut.overlaps for cut in cuts)
             if cuts
             else str(length)
             for cuts, length in zip(self.dims, shape, strict=True)
@@ -129,6 +134,14 @@ def compare(source: Layout, target: Layout) -> Comparison:
         removed=tuple(placed for placed in before if placed not in after),
         added=tuple(placed for placed in after if placed not in before),
     )
+
+
+def is_repadding(source: Layout, target: Layout) -> bool:
+    """Tells whether all that changes is an overlapping cut to a finer one within its pieces, or the reverse."""
+    match compare(source, target):
+        case (_, [(dim, old)], [(on, new)]):
+            return (dim, old.outer, old.axes) == (on, new.outer, new.axes) and old.overlaps != new.overlaps
+    return False
 
 
 def _divided(cuts: list[Placed], others: list[Placed], strides: list[int]) -> list[Placed]:

@@ -7,14 +7,14 @@ from typing import NamedTuple
 import numpy as np
 
 from specc.ir.collectives import COLLECTIVES, Collective
-from specc.layout.cut import Cut, digits, in_order, piece_range
+from specc.layout.cut import Cut, digits, in_order, local_length, piece_range
 from specc.layout.layout import Layout, compare
 from specc.layout.mesh import count_of
 from specc.layout.padding import rounded_up
-from specc.layout.size import Shape, Size, as_size, divide, is_static, product, quotient
+from specc.layout.size import Shape, Size, as_size, can_divide, divide, evaluate, is_static, product, quotient
 from specc.lower.builder import PerRank, RankBuilder
 from specc.lower.transfer import emit_transfer
-from specc.plan.reshard.steps import ReshardStep
+from specc.plan.reshard.steps import PAD, ReshardStep
 
 
 class _Part(NamedTuple):
@@ -65,6 +65,8 @@ def _step(emit: RankBuilder, tensor: str | None, step: ReshardStep, shape: Shape
         return None if is_empty else emit.filled(0, dtype, target)
     if step.op == Collective.ALL_REDUCE:
         return tensor and emit.collective(step.op, tensor, step.axes, dtype, target, reduction=step.source.reduction)
+    if step.op == PAD:
+        return tensor and _repad(emit, tensor, step, shape)
     parts = _parts(emit, step, shape)
     if any(part.before == 0 and part.cut is None for part in parts) or (step.op == "Slice" and is_empty):
         return None  # and so it is for the whole group
@@ -76,6 +78,34 @@ def _step(emit: RankBuilder, tensor: str | None, step: ReshardStep, shape: Shape
     return _along_dimensions(emit, tensor, step, parts, dtype, target) or _along_front(
         emit, tensor, step, parts, dtype, source, target
     )
+
+
+def _repad(emit: RankBuilder, tensor: str, step: ReshardStep, shape: Shape) -> str:
+    """Each piece is one run of the cut's factor, so only the ends of that run move."""
+    kept, ((dim, old),), ((_, new),) = compare(step.source, step.target)
+    source, target = emit.local_shape(step.source, shape), emit.local_shape(step.target, shape)
+    majors = tuple(cut for on, cut in kept if on == dim and can_divide(cut.end, old.outer))
+    outer = local_length(majors, old.outer, emit.rank)
+    front, back = [*source[:dim], *[outer] * (outer != 1)], source[dim + 1 :]
+    have, want = (evaluate(divide(local[dim], outer)) for local in (source, target))
+
+    def shift(rank: int) -> int:
+        """Returns where the old piece starts within the new one."""
+        starts = [cut.held(rank).start * (n // len(cut.held(rank))) for cut, n in ((old, have), (new, want))]
+        return starts[0] - starts[1]
+
+    def pads(rank: int) -> list[int]:
+        return [
+            n for end in (shift(rank), want - have - shift(rank)) for n in (*[0] * len(front), end, *[0] * len(back))
+        ]
+
+    tensor = emit.reshape(tensor, [*front, have, *back], source)
+    if new.overlaps:
+        tensor = emit.op("Pad", tensor, pads=PerRank(pads))
+    else:
+        starts, ends = PerRank(lambda rank: [-shift(rank)]), PerRank(lambda rank: [want - shift(rank)])
+        tensor = emit.op("Slice", tensor, starts=starts, ends=ends, axes=[len(front)])
+    return emit.reshape(tensor, target, [*front, want, *back])
 
 
 def _parts(emit: RankBuilder, step: ReshardStep, shape: Shape) -> list[_Part]:

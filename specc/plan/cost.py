@@ -66,7 +66,7 @@ class CostModel:
         return self._known[key]
 
     def _step(self, step: ReshardStep, shape: Shape, width: float, counter: WorkCounter) -> float:
-        if step.op == "Slice" or (step.transfer and step.transfer.is_local):
+        if step.is_local:
             return self.hardware.compute_seconds(copying(counter.elements(step.target, shape) * width))
         received, axes = float(step.received(shape, self.devices, counter.lengths).max()) * width, step.axes
         return self.hardware.transfer_seconds(step.op, count_of(axes), received, self.hardware.link(axes, self.devices))

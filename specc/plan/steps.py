@@ -1,18 +1,20 @@
 """Planning, as a list of steps. Each makes a new plan from the one before, and changes nothing in that."""
 
+from collections.abc import Set
 from dataclasses import replace
 from typing import NamedTuple
 
 from specc.decoder.encoder import encoder_values
 from specc.errors import Faults
 from specc.ir.collectives import EVERY_COLLECTIVE
-from specc.ir.graph import Graph
+from specc.ir.graph import Graph, Node
 from specc.passes.pipeline import dump
 from specc.plan.constraints.linear import Blocks
 from specc.plan.constraints.read import Constraints, constrain
 from specc.plan.pipeline.phases import phases_of, step_stages
 from specc.plan.pipeline.stages import stages_of
 from specc.plan.plan import Plan
+from specc.plan.propagate.overlap import overlap_groups
 from specc.plan.propagate.partials import delay_reductions
 from specc.plan.propagate.refine import refine
 from specc.plan.propagate.shardings import Shardings
@@ -24,7 +26,7 @@ from specc.plan.text import plan_text
 from specc.rules import Rules, linear_in
 from specc.rules.rule import Kind, splittable_kinds
 from specc.schemas.spec_pb2 import Spec
-from specc.spec.match.annotations import match
+from specc.spec.match.annotations import Annotations, match
 from specc.spec.match.layouts import mesh_of
 from specc.spec.training import read_training
 
@@ -33,10 +35,16 @@ class _Context(NamedTuple):
     constraints: Constraints
     resharder: Resharder
     kinds: frozenset[Kind]  # of the loops that may be split without an annotation
+    detailed: Set[Node] | None  # the nodes that the spec lays out itself, or `None` if no cut may overlap
 
 
 def plan_for(
-    graph: Graph, rules: Rules, spec: Spec, collectives: frozenset[str] = EVERY_COLLECTIVE, blocks: Blocks | None = None
+    graph: Graph,
+    rules: Rules,
+    spec: Spec,
+    collectives: frozenset[str] = EVERY_COLLECTIVE,
+    blocks: Blocks | None = None,
+    may_overlap: bool = True,
 ) -> Plan:
     """Validates the spec against the graph, and decides all that it leaves open."""
     mesh, faults, step = mesh_of(spec), Faults(), read_training(graph.source)
@@ -50,7 +58,9 @@ def plan_for(
             else stages_of(graph, rules, constraints.stages)
         )
     faults.raise_any()
-    context = _Context(constraints, Resharder(mesh.devices, collectives), splittable_kinds(collectives))
+    # The gradient of a shared KV head would be partial on the ranks that hold it.
+    detailed = _detailed(annotations, constraints) if may_overlap and not graph.source.is_trained else None
+    context = _Context(constraints, Resharder(mesh.devices, collectives), splittable_kinds(collectives), detailed)
     plan = Plan(graph, spec, mesh, Shardings(rules, {}, constraints.pins, {}), constraints.stage_axis, stages)
     plan = replace(plan, collectives=collectives)
     if step and step.sums:
@@ -60,6 +70,12 @@ def plan_for(
     for communication in plan.communications:
         context.resharder.require(communication.step.op)
     return plan
+
+
+def _detailed(annotations: Annotations, constraints: Constraints) -> set[Node]:
+    """`column` and `row` leave it to the compiler how the features are dealt out."""
+    roles = {node for node, keys in annotations.keys.items() if keys.keys() <= {"column", "row", "stage"}}
+    return constraints.node_constraints.keys() - roles
 
 
 def _annotate(plan: Plan, context: _Context) -> Plan:
@@ -79,6 +95,12 @@ def _refine(plan: Plan, context: _Context) -> Plan:
     return replace(plan, shardings=refine(plan.graph, plan.shardings, given, context.resharder, context.kinds))
 
 
+def _overlap(plan: Plan, context: _Context) -> Plan:
+    return (
+        plan if context.detailed is None else replace(plan, shardings=overlap_groups(plan.shardings, context.detailed))
+    )
+
+
 def _delay_reductions(plan: Plan, _: _Context) -> Plan:
     return replace(plan, shardings=delay_reductions(plan.graph, plan.shardings, plan.stages, set(plan.sums)))
 
@@ -96,6 +118,7 @@ _STEPS = {
     "annotate": _annotate,
     "propagate": _propagate,
     "refine": _refine,
+    "overlap": _overlap,
     "delay_reductions": _delay_reductions,
     "schedule": _schedule,
     "bucket_reductions": _bucket_reductions,

@@ -105,7 +105,8 @@ class InnerTensors:
         self._specified = run.specified
         self._holdings: dict[str, list[Holding]] = {}
         for holding in (holding for holding in self._record.holdings if holding.value in self._wanted):
-            if self._layout(holding, self._wanted[holding.value]):  # or else the ranks hold it with spare rows
+            layout = self._layout(holding, self._wanted[holding.value])  # none if the ranks hold it with spare rows
+            if layout and not (layout.overlaps and holding.op):  # which may hold padding for another rank's heads
                 self._holdings.setdefault(holding.value, []).append(holding)
 
     def __len__(self) -> int:

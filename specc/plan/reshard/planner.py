@@ -9,12 +9,12 @@ from collections.abc import Iterator
 from specc.errors import SpeccError
 from specc.ir.collectives import EVERY_COLLECTIVE, Collective
 from specc.layout.cut import Cut, fit
-from specc.layout.layout import Layout, Placed, compare
+from specc.layout.layout import Layout, Placed, compare, is_repadding
 from specc.layout.mesh import count_of, unordered, without
 from specc.layout.size import Shape
 from specc.plan.reshard.chain import cheapest_chain
 from specc.plan.reshard.exchange import transfer_between
-from specc.plan.reshard.steps import ReshardStep, Route, busiest
+from specc.plan.reshard.steps import PAD, ReshardStep, Route, busiest
 
 
 class Resharder:
@@ -49,6 +49,8 @@ class Resharder:
             return ()
         if 0 in shape:
             return (ReshardStep("Slice", source, target),)
+        if is_repadding(source, target):
+            return (ReshardStep(PAD, source, target),)
         # What the target cuts off on free axes need not travel.
         sliced = source.extended(target, shape)
         if sliced != source:

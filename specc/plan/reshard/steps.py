@@ -15,14 +15,20 @@ from specc.plan.reshard.exchange import Redistribution
 
 RankArray = NDArray[np.float64]
 
+PAD = "Pad"  # fills a piece up with zeros to an overlapping one, or crops it back
+
 
 class ReshardStep(NamedTuple):
-    """A collective, or a local `Slice`. An uneven AllGather or ReduceScatter pads each piece to the longest."""
+    """A collective, or a local `Slice` or `Pad`. An uneven collective pads each piece to the longest."""
 
     op: str
     source: Layout
     target: Layout
     transfer: Redistribution | None = None
+
+    @property
+    def is_local(self) -> bool:
+        return self.op in ("Slice", PAD) or bool(self.transfer and self.transfer.is_local)
 
     @property
     def axes(self) -> Axes:
@@ -42,7 +48,7 @@ class ReshardStep(NamedTuple):
 
     def received(self, shape: Shape, devices: int, lengths: Mapping[str, int] | None = None) -> RankArray:
         """The elements that each rank receives, by ring algorithms."""
-        if self.op == "Slice":
+        if self.is_local:
             return np.zeros(devices)
         if self.transfer:
             return np.array([self.transfer.received(rank, lengths) for rank in range(devices)], float)

@@ -81,7 +81,7 @@ class Reshard:
     def communications(self) -> Iterator[Communication]:
         value = self.source.value
         for step in self.route:
-            if step.op != "Slice" and not (step.transfer and step.transfer.is_local):
+            if not step.is_local:
                 yield Communication(
                     step, value, value.dims, self.dtype(step.source), self.source.stage, self.reader, self.joins
                 )

@@ -5,9 +5,10 @@ const MOST_REPEATS = 4;
 const isSplit = (factor) => factor.axes.length > 0;
 const piecesOf = (factor) => product(factor.axes.map(([, size]) => size));
 
-/** [start, stop) of one piece, as numpy.array_split cuts. */
+/** [start, stop) of one piece, as numpy.array_split cuts unless the pieces overlap. */
 function pieceRange(factor, index) {
   const pieces = piecesOf(factor), short = Math.floor(factor.size / pieces), longer = factor.size % pieces;
+  if (factor.overlaps) return [index * short, (index + 1) * short + longer];
   const start = index * short + Math.min(index, longer);
   return [start, start + short + (index < longer)];
 }

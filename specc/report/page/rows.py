@@ -170,8 +170,11 @@ class PageRows:
         ]
 
     def _layout(self, shape: Shape, layout: Layout) -> Json:
+        overlapping = {cut.axes for _, cut in layout.placed() if cut.overlaps}
+
         def factor(part: Factor) -> Json:
-            return {"size": evaluate(part.size, self.counter.lengths), "axes": part.axes}
+            size = evaluate(part.size, self.counter.lengths)
+            return {"size": size, "axes": part.axes} | ({"overlaps": True} if part.axes in overlapping else {})
 
         mesh, text = self.plan.mesh, layout.text(shape, self.plan.mesh)
         dims = [

@@ -7,6 +7,7 @@ from typing import Any
 
 from specc.bundle.encoder import decoder_manifest
 from specc.bundle.step import read_decoder, step_manifest, widen_caches
+from specc.decoder.cpu import keep_whole_scores, reshape_weights_in_place
 from specc.decoder.head import keep_last_position
 from specc.decoder.inputs import DecoderInputs
 from specc.decoder.step import cache_widths, make_step, spread_biases
@@ -16,12 +17,14 @@ from specc.gc_pause import gc_paused
 from specc.generate.interface import Interface
 from specc.ir.graph import Graph
 from specc.passes.fuse import FUSING
-from specc.passes.pipeline import dump_scope, run_passes
+from specc.passes.pipeline import Pass, dump_scope, run_passes
 from specc.runtime.backend import Backend
 from specc.runtime.loaded import load_intact
 from specc.runtime.schedule import Program
 from specc.runtime.segments import program_of
 from specc.schemas.bundle_pb2 import Bundle
+
+_CHUNK = 128  # tokens of a prompt in one call, whose activations then stay in the processor's caches
 
 
 class LoadedDecoder:
@@ -51,6 +54,11 @@ class LoadedDecoder:
         self.programs = [load_intact(edit(program), backend) for program in programs]
         self.encoder = load_intact(edit(interface.encoder), backend) if interface.encoder else None
 
+    @property
+    def chunk(self) -> int:
+        """The most tokens of a prompt that a step reads."""
+        return 1 if self.interface.decoder.takes_one_token else self.longest if self.pools_tokens else _CHUNK
+
     def _rewritten(self, fuses: bool) -> Program:
         """Every rank must be called in the same way, so either all become the step or none does."""
         job, (program,) = self.backend.job, self.interface.programs
@@ -58,7 +66,7 @@ class LoadedDecoder:
         self._examine([DecoderInputs(graph, decoder) for graph in graphs.values()])
         if self.backend.runner.bind and self.interface.keeps_caches_in_place:
             with job.raise_on_all():
-                step = _as_step(graphs, program.manifest, self.longest, fuses)
+                step = _as_step(graphs, program.manifest, self.longest, self.chunk, fuses)
             if all(job.gather(step is not None)) and step:
                 for widths in job.gather([cache_widths(graph, step.decoder) for graph in graphs.values()]):
                     widen_caches(step, widths)
@@ -86,14 +94,15 @@ class LoadedDecoder:
         self.pools_tokens = any(pools for _, pools in found)
 
 
-def _as_step(graphs: Mapping[int, Graph], manifest: Bundle, longest: int, fuses: bool) -> Bundle | None:
+def _as_step(graphs: Mapping[int, Graph], manifest: Bundle, longest: int, chunk: int, fuses: bool) -> Bundle | None:
     """Rewrites the graphs and returns their manifest. If that cannot be done, they are of no more use."""
     try:
         step = step_manifest(manifest, longest)
+        tuning: list[Pass] = [partial(keep_whole_scores, pairs=chunk * longest), reshape_weights_in_place] * fuses
         for rank, graph in graphs.items():
             with dump_scope(f"rank{rank}"):
                 make_step(graph, manifest.decoder, step, fuses)
-                run_passes(graph, [partial(spread_biases, span=step.decoder.span)])
+                run_passes(graph, [partial(spread_biases, span=step.decoder.span), *tuning])
     except UnsupportedError:
         return None
     return step

@@ -20,8 +20,6 @@ from specc.runtime.loaded import LoadedProgram, first_holders
 from specc.runtime.state import ShardedState
 from specc.source.constant import Array
 
-_CHUNK = 128  # tokens of a prompt in one call, whose activations then stay in the processor's caches
-
 # For each rank of this process, what fetches its logits, or `None` if it has none that count.
 RankLogits = Sequence[FetchLogits | None]
 
@@ -36,14 +34,13 @@ class Runner(ABC):
         self._batch = self._variants[-1].batch or decoder.interface.row_unit  # the rows of one place
         self._logit_places: dict[tuple[int, bool], dict[int, tuple[Array, Array]]] = {}
         stages = 1 if len(first.ranks) > 1 else 1 + max(rank.stage for rank in first.manifest.ranks)
-        chunk = 1 if self._decoder.takes_one_token else decoder.longest if decoder.pools_tokens else _CHUNK
         self._appended = [cache for cache in self._decoder.caches if not cache.is_replaced]
         self._replaced = [cache for cache in self._decoder.caches if cache.is_replaced]
         self._encoder = decoder.encoder and EncoderRunner(decoder.interface, decoder.encoder)
         self._encoded: dict[tuple[int, int, int], TextInputs] = {}  # for each slot, what its encodings were made of
         is_step = bool(self._decoder.span)
         limits = Limits(
-            decoder.longest, chunk, banks=stages, switches=decoder.switches, reuses=not decoder.pools_tokens
+            decoder.longest, decoder.chunk, banks=stages, switches=decoder.switches, reuses=not decoder.pools_tokens
         )
         self.limits, self.slots = limits._replace(knows_length=is_step, rewinds=is_step and not self._replaced), slots
 

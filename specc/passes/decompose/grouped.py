@@ -11,14 +11,14 @@ from specc.passes.decompose.registry import refuse_extras
 from specc.passes.rewrite import Editor, lengths
 
 INDEX = TensorProto.INT32  # it has more AI Core kernels than int64
-_QUERY, _KEY, _VALUE, PAST_KEY, PAST_VALUE, LAST, TOTAL, COS, SIN, _POSITIONS, BIAS, _SINKS = range(12)
+_QUERY, _KEY, _VALUE, PAST_KEY, PAST_VALUE, LAST, TOTAL, COS, SIN, _POSITIONS, BIAS, SINKS = range(12)
 _QUERY_NORM, _KEY_NORM = 14, 15
 _NORM_EPSILON = 1e-6
 
 
 def refuse_variations(node: Node) -> None:
     is_table = node.has_input(BIAS) and node.input(BIAS).rank == 2  # only the step has one, and adds it itself
-    unknown = (*[BIAS] * (not is_table), *range(_SINKS + 1, _QUERY_NORM), *range(_KEY_NORM + 1, len(node.inputs)))
+    unknown = (*[BIAS] * (not is_table), *range(SINKS + 1, _QUERY_NORM), *range(_KEY_NORM + 1, len(node.inputs)))
     refuse_extras(node, inputs=unknown, outputs=(3,), attributes=["kv_cache_bit_width"])
     if not node.attrs.get("causal", 1):
         raise UnsupportedError("cannot be decomposed, as it is not causal")
@@ -84,14 +84,14 @@ class Grouped:
 
     @property
     def has_sinks(self) -> bool:
-        return self._node.has_input(_SINKS) or self._node.attrs.get("smooth_softmax") == 1
+        return self._node.has_input(SINKS) or self._node.attrs.get("smooth_softmax") == 1
 
     def weights(self, scores: str, slots: int) -> str:
         """A sink is one more score for each head, whose weight goes to no value."""
         emit, node = self._emit, self._node
         if not self.has_sinks:
             return emit.op("Softmax", scores, axis=3)
-        sinks = node.input(_SINKS).name if node.has_input(_SINKS) else emit.like(node.input(), np.zeros(self.heads))
+        sinks = node.input(SINKS).name if node.has_input(SINKS) else emit.like(node.input(), np.zeros(self.heads))
         by_row = emit.op("Gather", sinks, emit.constant(np.arange(self.heads).repeat(self.length)))
         shape = [self.kv_heads, len(self.offsets), 1]
         column = emit.op("Expand", emit.reshape(by_row, shape), shape=[self.batch, *shape])

@@ -160,8 +160,8 @@ class OrtModel:
                 self._fail(error)
             if not given:
                 return []
-            made = binding.get_outputs()
-            arrays = [np.array(to_host(made[index])) for index in given]
+            made = binding._iobinding.get_outputs()  # the public method would wrap every cache too
+            arrays = [np.array(to_host(ort.OrtValue(made[index]))) for index in given]
             for index in given:
                 binding.bind_output(self.outputs[index])
             return arrays

@@ -20,7 +20,7 @@ class Logits(NamedTuple):
     """One rank's scores for the last position, and the id of each, as [rows, candidates]."""
 
     rows: Array
-    ids: Array
+    ids: Array | Sequence[Array]
     scores: Array
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
+from numpy.random import default_rng  # now, since NumPy would load it while a caller waits for the first token
 
 from specc.generate.config import GenerationConfig
 from specc.source.constant import Array
@@ -26,7 +27,7 @@ class TokenSampler:
     ) -> None:
         self._config, self._vocabulary = config, vocabulary
         self._tokens, self._prompt_length = list(prompt), len(prompt)
-        self._random = np.random.default_rng([seed if config.seed is None else config.seed, stream])
+        self._random = default_rng([seed if config.seed is None else config.seed, stream])
         self._key = self._random.bit_generator.random_raw()
 
     def append(self, token: int) -> None:

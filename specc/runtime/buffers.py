@@ -2,17 +2,23 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from specc.layout.formula import parse_size
-from specc.runtime.schedule import HostCall, Schedule, Transfer
+from specc.runtime.schedule import Declared, HostCall, Schedule, Transfer
 from specc.source.constant import Array, bits_of, numpy_type
 
 # Binding saves microseconds. A larger value is better left to the runner's arena, which all shapes share.
 _MOST_BYTES = 1 << 20
+
+
+class BufferType(NamedTuple):
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
 
 
 class RankBuffers:
@@ -63,12 +69,19 @@ class RankBuffers:
 
     def _fitting(self, name: str) -> Array | None:
         """A spare buffer of the value's type, which stays spare until it is assigned."""
-        if (declared := self._types.get(name)) is None or bits_of(declared.dtype) < 8:
+        if (kind := buffer_type(self._types.get(name), self._length)) is None:
             return None
-        lengths = [n if isinstance(n, int) else self._length(n) for n in declared.shape]
-        dtype, shape = numpy_type(declared.dtype), tuple(n for n in lengths if isinstance(n, int))
-        if len(shape) < len(lengths) or dtype.hasobject or not 0 < math.prod(shape) * dtype.itemsize <= _MOST_BYTES:
-            return None
-        if not (spare := self._spare[dtype, shape]):
-            spare.append(np.empty(shape, dtype))
+        if not (spare := self._spare[kind]):
+            spare.append(np.empty(kind.shape, kind.dtype))
         return spare[-1]
+
+
+def buffer_type(declared: Declared | None, length: Callable[[str], object]) -> BufferType | None:
+    """Returns the type of a value's buffer, if it is to have one. `length` works a formula out."""
+    if declared is None or bits_of(declared.dtype) < 8:
+        return None
+    lengths = [n if isinstance(n, int) else length(n) for n in declared.shape]
+    dtype, shape = numpy_type(declared.dtype), tuple(n for n in lengths if isinstance(n, int))
+    if len(shape) < len(lengths) or dtype.hasobject or not 0 < math.prod(shape) * dtype.itemsize <= _MOST_BYTES:
+        return None
+    return BufferType(dtype, shape)

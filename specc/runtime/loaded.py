@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Iterable, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Generic, Self
 
 import numpy as np
@@ -10,7 +10,9 @@ import numpy as np
 from specc.bundle.ports import Part, join, part_of, take
 from specc.bundle.read import damaged_files
 from specc.errors import Faults
+from specc.layout.formula import parse_size
 from specc.runtime.backend import Backend, HostValue, Value
+from specc.runtime.buffers import BufferType, buffer_type
 from specc.runtime.executor import Executor, HostFunctions, RankValues, Replay
 from specc.runtime.schedule import Program
 from specc.schemas.bundle_pb2 import Port
@@ -76,6 +78,12 @@ class LoadedProgram(Generic[Value]):
     def bind(self, lengths: Mapping[str, int], given: RankValues[Array] | None = None) -> Replay[Value]:
         """Binds buffers by `lengths`, if the ranks declare their transfers alike, as specc's own graphs do."""
         return self.executor.bind(lengths if self.manifest.graphs else None, given)
+
+    def buffer_types(self, name: str, lengths: Mapping[str, int]) -> dict[int, BufferType]:
+        """Returns, for each rank that can be given a buffer for that output, the buffer's type."""
+        declared = {rank: own.types.get(name) for rank, own in self._schedules.items() if name in own.outputs}
+        kinds = {rank: buffer_type(it, partial(parse_size, known=lengths)) for rank, it in declared.items()}
+        return {rank: kind for rank, kind in kinds.items() if kind and self.manifest.graphs}
 
     def replay(self, lengths: Mapping[str, int]) -> Replay[Value]:
         """Returns the program bound to the lengths that have not changed since the last call, such as the batch."""

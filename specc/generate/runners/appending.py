@@ -67,7 +67,7 @@ class AppendingRunner(Runner):
         state = self._empty_state(loaded, {})
         for name in (encoding.tensor.name for encoding in self._decoder.encoder.encodings):
             shape = [length.size for length in tensor_named(loaded.manifest.inputs, name).shape]
-            state.put(name, np.zeros(shape, self._dtype(name)), loaded.consumers[name], loaded.ranks)
+            state.put(name, np.zeros(shape, self._dtypes[name]), loaded.consumers[name], loaded.ranks)
         return state
 
     def _rows(self, state: ShardedState[Any], places: range) -> ShardedState[Any]:
@@ -101,7 +101,7 @@ class AppendingRunner(Runner):
                     self._clear_row(name, state.piece(name, rank), step.places.start + place)
 
     def _clear_row(self, name: str, held: Any, place: int) -> None:
-        zeros = np.zeros((1, *(self._backend.runner.shape(held) or ())[1:]), self._dtype(name))
+        zeros = np.zeros((1, *(self._backend.runner.shape(held) or ())[1:]), self._dtypes[name])
         self._copy_row(held, place, self._backend.runner.to_device(zeros), 0)
 
     def _copy_row(self, target: Any, place: int, source: Any, row: int, share: Fraction | int = 1) -> None:

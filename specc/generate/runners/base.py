@@ -64,7 +64,7 @@ class Runner(ABC):
     def _feeds(self, step: Step, width: int) -> dict[str, Array]:
         """Returns the tokens, the span and any embeddings of a decoder that is the step."""
         copies, decoder = self._batch // self.limits.lanes, self._decoder
-        tokens = np.array([new + [0] * (width - len(new)) for new in step.new] * copies, self._dtype(decoder.tokens))
+        tokens = np.array([new + [0] * (width - len(new)) for new in step.new] * copies, self._dtypes[decoder.tokens])
         lines = [
             (cached, len(new), len(row.tokens) if row else 0, self._encoded_length(row))
             for cached, new, row in zip(step.cached, step.new, step.rows, strict=True)
@@ -112,8 +112,9 @@ class Runner(ABC):
                 starting[index] = self._encoded[slot] = row.inputs
         yield from self._encoder.run(starting, count)
 
-    def _dtype(self, name: str) -> np.dtype[Any]:
-        return DTYPES[tensor_named(self._manifest.inputs, name).dtype]
+    @cached_property
+    def _dtypes(self) -> dict[str, np.dtype[Any]]:
+        return {tensor.name: DTYPES[tensor.dtype] for tensor in self._manifest.inputs if tensor.dtype}
 
     def _lengths(self, tokens: Array) -> dict[str, int]:
         declared = zip(tensor_named(self._manifest.inputs, self._decoder.tokens).shape, tokens.shape, strict=True)
@@ -123,7 +124,7 @@ class Runner(ABC):
         """Returns zeros, since a slot that has no weight would still spread a NaN."""
         state = ShardedState(self._backend, carry)
         for each in self._decoder.caches:
-            zeros = np.zeros(cache_shape(loaded.manifest, each, self._batch, each.window), self._dtype(each.past))
+            zeros = np.zeros(cache_shape(loaded.manifest, each, self._batch, each.window), self._dtypes[each.past])
             state.put(each.past, zeros, loaded.consumers[each.past], loaded.ranks)
         return state
 
@@ -136,7 +137,7 @@ class Runner(ABC):
         else:
             scores = runner.to_host(own[decoder.logits])
         scores = (scores[:, -1] if scores.ndim == 3 else scores).astype(np.float32, copy=False)
-        return Logits(rows, np.broadcast_to(ids, scores.shape), scores)
+        return Logits(rows, ids if ids.ndim > 1 else [ids] * len(scores), scores)
 
     def _places_of_logits(self, batch: int, of_replicas: bool) -> dict[int, tuple[Array, Array]]:
         """Returns the rows and ids that each rank has logits for."""

@@ -3,10 +3,9 @@
 import math
 import mmap
 import sys
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,6 +15,7 @@ from specc.generate.load import LoadedDecoder
 from specc.generate.runners.base import Runner
 from specc.generate.scheduler import Step
 from specc.generate.slots import SlotCopy
+from specc.runtime.buffers import BufferType
 from specc.runtime.executor import RankValues, Replay
 from specc.runtime.state import ShardedState, ShardedTensor
 from specc.source.constant import Array
@@ -23,6 +23,14 @@ from specc.source.constant import Array
 # Binding takes as long as a small model's token. Steps of one token recur, and their buffers are small.
 _KEPT_NARROW, _KEPT_WIDE = 32, 2  # the replays of each bank
 _HEADROOM = 512  # tokens that a buffer has room for beyond a text, if its answer may be that long
+
+
+class _BoundStep(NamedTuple):
+    """The program bound to some places and a width, with each rank's buffers for its feeds and for its logits."""
+
+    replay: Replay[Any]
+    feeds: RankValues[Array]
+    logits: RankValues[Array]
 
 
 class InPlaceRunner(Runner):
@@ -40,7 +48,8 @@ class InPlaceRunner(Runner):
         self._states = [ShardedState(self._backend, {}) for _ in range(self.limits.banks)]
         self._filled = np.zeros((self.limits.banks, self._places), int)  # the slots of each place that were written
         self._rooms = [0] * self.limits.banks
-        self._replays: dict[tuple[int, bool], dict[tuple[range, int], Replay[Any]]] = {}
+        self._replays: dict[tuple[int, bool], dict[tuple[range, int], _BoundStep]] = {}
+        self._logit_buffers: dict[tuple[int, int, BufferType], Array] = {}  # for each bank and rank
         self._encodings = [encoding.tensor for encoding in self._decoder.encoder.encodings]
         self._encoded_rooms = [0] * self.limits.banks
         for state in self._states:
@@ -60,12 +69,15 @@ class InPlaceRunner(Runner):
             self._filled[place] = max(self._filled[place], cached + step.width)
         if self._encodings and not all(step.cached):
             self._encode(step)
-        replay = self._replay(step, feeds[self._decoder.tokens])
+        bound = self._replay(step, feeds)
+        for rank, pieces in loaded.scatter(feeds).items():
+            for name, piece in pieces.items():
+                bound.feeds[rank][name][...] = piece
         states = list(self._replaced_rows(step))
         for past, _, row in states:
             if not step.cached[row]:
                 past[...] = 0
-        replay.run(values := loaded.scatter(feeds))
+        bound.replay.run(values := {rank: dict(own) for rank, own in bound.logits.items()})
         for past, present, _ in states:
             past[...] = present
         return values
@@ -109,16 +121,22 @@ class InPlaceRunner(Runner):
                 place[...] = 0
             place[tuple(map(slice, piece.shape[1:]))] = piece[source]
 
-    def _replay(self, step: Step, tokens: Array) -> Replay[Any]:
+    def _replay(self, step: Step, feeds: Mapping[str, Array]) -> _BoundStep:
         """Returns the program bound to the step's places and width. The latest of each kind are kept."""
         kept, key = self._replays.setdefault((step.bank, step.width == 1), {}), (step.places, step.width)
-        kept[key] = kept.pop(key) if key in kept else self._bind(step, self._lengths(tokens))
+        kept[key] = kept.pop(key) if key in kept else self._bind(step, feeds)
         if len(kept) > (_KEPT_NARROW if step.width == 1 else _KEPT_WIDE):
             del kept[next(iter(kept))]
         return kept[key]
 
-    def _bind(self, step: Step, lengths: Mapping[str, int]) -> Replay[Any]:
-        buffers: dict[int, dict[str, Array]] = defaultdict(dict)
+    def _bind(self, step: Step, feeds: Mapping[str, Array]) -> _BoundStep:
+        (loaded,), lengths = self._programs, self._lengths(feeds[self._decoder.tokens])
+        fed = {rank: {name: it.copy() for name, it in own.items()} for rank, own in loaded.scatter(feeds).items()}
+        logits: dict[int, dict[str, Array]] = {rank: {} for rank in fed}
+        for rank, kind in loaded.buffer_types(self._decoder.logits, lengths).items():
+            spare = np.empty(kind.shape, kind.dtype)
+            logits[rank][self._decoder.logits] = self._logit_buffers.setdefault((step.bank, rank, kind), spare)
+        buffers = {rank: fed[rank] | logits[rank] for rank in fed}
         tensors, places = self._states[step.bank].tensors, slice(step.places.start, step.places.stop)
         for each in self._decoder.caches:
             for rank, buffer in tensors[each.past].pieces.items():
@@ -127,7 +145,7 @@ class InPlaceRunner(Runner):
         for name in (tensor.name for tensor in self._encodings):
             for rank, buffer in tensors[name].pieces.items():
                 buffers[rank][name] = buffer[places]
-        return self._programs[0].bind(lengths, buffers)
+        return _BoundStep(loaded.bind(lengths, buffers), fed, logits)
 
     def _grow(self, bank: int, room: int) -> None:
         """Gives each place of the bank room for that many tokens. Only what a text has written takes memory."""
@@ -145,7 +163,7 @@ class InPlaceRunner(Runner):
         (loaded,), pieces = self._programs, {}
         for rank in loaded.consumers[name].keys() & loaded.ranks:
             shape = self._places, *piece_shape(name, whole, loaded.consumers[name][rank])[1:]
-            pieces[rank] = _untouched_zeros(shape, self._dtype(name))
+            pieces[rank] = _untouched_zeros(shape, self._dtypes[name])
         return ShardedTensor(loaded.consumers[name], pieces)
 
 

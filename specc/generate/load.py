@@ -70,13 +70,13 @@ class LoadedDecoder:
             if all(job.gather(step is not None)) and step:
                 for widths in job.gather([cache_widths(graph, step.decoder) for graph in graphs.values()]):
                     widen_caches(step, widths)
-                return program_of(program.folder, step, graphs.__getitem__)
+                return program_of(program.folder, step, graphs.pop)
             graphs = self._read()
         with job.raise_on_all():
             for rank, graph in graphs.items():
                 with dump_scope(f"rank{rank}"):
                     run_passes(graph, [*(FUSING if fuses else ()), partial(keep_last_position, logits=decoder.logits)])
-        return program_of(program.folder, decoder_manifest(program.manifest), graphs.__getitem__)
+        return program_of(program.folder, decoder_manifest(program.manifest), graphs.pop)
 
     def _read(self) -> dict[int, Graph]:
         job, (program,) = self.backend.job, self.interface.programs

@@ -41,6 +41,8 @@ _OPEN_MPI_DEFAULTS = {
     "OMPI_MCA_pml": "ob1",
     "OMPI_MCA_btl": "self,vader",
 }
+# glibc then asks for huge pages, from which a rank reads its weights about 5% faster.
+_HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 # The shell around each rank. A rank ignores STOP until it has joined the job, and can leave it in good order.
 _WATCHER = f"""
 at=${_FOLDER_VARIABLE}
@@ -142,7 +144,7 @@ class _Relay:
 @contextmanager
 def _started(command: Sequence[str], folder: Path) -> Iterator[subprocess.Popen[bytes]]:
     """Runs mpiexec in a session of its own, out of the terminal's reach. The job's temporary files go to `folder`."""
-    environment = _OPEN_MPI_DEFAULTS | os.environ | {_FOLDER_VARIABLE: str(folder), "TMPDIR": str(folder)}
+    environment = _OPEN_MPI_DEFAULTS | _HUGE_PAGES | os.environ | {_FOLDER_VARIABLE: str(folder), "TMPDIR": str(folder)}
     with (folder / "log").open("wb") as log:
         job = subprocess.Popen(
             command,

@@ -55,6 +55,11 @@ def bandwidth() -> float:
     return halves.nbytes / min(times)
 
 
+def bytes_read(model: Path, cached: int) -> int:
+    """What a step must read: the weights, and the cache of that many tokens."""
+    return model.with_suffix(".onnx.data").stat().st_size + cached * CACHE_BYTES_A_TOKEN
+
+
 def built(folder: Path, precision: str) -> Path:
     if not (path := folder / f"smollm2_{precision}" / "model.onnx").exists():
         flags = ["-m", MODEL, "-p", precision, "-e", "cpu", "-o", path.parent, "-c", folder / "builder"]
@@ -69,7 +74,8 @@ def main(scratch: Path) -> None:
     folder, speed = Path(os.environ.get("SPECC_MODELS", scratch)), bandwidth()
     fp32, int4, export = built(folder, "fp32"), built(folder, "int4"), folder / "llama_dynamo.onnx"
     cases = {"fp32": (fp32, fp32), "int4": (int4, int4)} | ({"PyTorch's": (export, fp32)} if export.exists() else {})
-    print(f"| Model | Prompt | Floor at {speed / 1e9:.0f} GB/s | Peer | specc | Ratio | First token |\n{'|---' * 7}|")
+    print(f"| Model | Prompt | Floor at {speed / 1e9:.0f} GB/s | Peer | specc | Ratio |", end="")
+    print(f" Peer's first token | specc's | Ratio |\n{'|---' * 9}|")
     for name, (source, theirs) in cases.items():
         bundle = specc.compile(source, scratch / "bundle", tp=2).path
         for length in PROMPTS:
@@ -80,9 +86,10 @@ def main(scratch: Path) -> None:
                 [sys.executable, "-m", "specc", "generate", bundle, *flags],
             )
             other, own = np.median([[seconds(*command) for command in commands] for _ in range(ROUNDS)], axis=0)
-            floor = (theirs.with_suffix(".onnx.data").stat().st_size + length * CACHE_BYTES_A_TOKEN) / speed
+            floor = bytes_read(theirs, length) / speed
             times = " | ".join(f"{each * 1000:.1f} ms" for each in (floor, other[1], own[1]))
-            print(f"| {name} | {length:,} | {times} | {own[1] / other[1]:.2f} | {own[0] / other[0]:.2f} |", flush=True)
+            firsts = f"{other[0]:.2f} s | {own[0]:.2f} s | {own[0] / other[0]:.2f}"
+            print(f"| {name} | {length:,} | {times} | {own[1] / other[1]:.2f} | {firsts} |", flush=True)
 
 
 if __name__ == "__main__":

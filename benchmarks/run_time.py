@@ -16,6 +16,7 @@ from pathlib import Path
 from time import perf_counter
 
 import numpy as np
+from generation import bandwidth
 
 import specc
 from specc.runtime.backends.launch import is_launched, mpiexec
@@ -77,16 +78,20 @@ def measure(name, model, bundle):
 def main(names=()):
     if "SPECC_MODELS" not in os.environ:
         sys.exit(f"set SPECC_MODELS to a folder with {', '.join(f'{name}.onnx' for name in CASES)}")
-    print(f"| Model | Batch | 1 thread | 2 threads | tp=2 | Ratio | Error |\n{'|---' * 7}|")
+    print(f"| Model | Batch | Floor | 1 thread | 2 threads | tp=2 | Ratio | Error |\n{'|---' * 8}|")
     for name in names or CASES:
         model = str(Path(os.environ["SPECC_MODELS"]) / f"{name}.onnx")
         with tempfile.TemporaryDirectory() as folder:
             specc.compile(model, f"{folder}/bundle", tp=2)
+            floor = sum(path.stat().st_size for path in Path(folder).glob("bundle/weights*")) / bandwidth()
             command = [mpiexec(), "-n", "2", sys.executable, __file__, name, model, f"{folder}/bundle"]
             least = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
         times = " | ".join(f"{least[side] * 1000:.1f} ms" for side in ("one thread", "two threads", "sharded"))
         ratio = least["sharded"] / least["two threads"]
-        print(f"| {name} | {CASES[name][0]} | {times} | {ratio:.2f} | {least['error']:.1g} |", flush=True)
+        print(
+            f"| {name} | {CASES[name][0]} | {floor * 1000:.1f} ms | {times} | {ratio:.2f} | {least['error']:.1g} |",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

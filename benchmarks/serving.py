@@ -22,7 +22,7 @@ from pathlib import Path
 from time import perf_counter, sleep
 
 import numpy as np
-from generation import built
+from generation import bandwidth, built, bytes_read
 
 import specc
 
@@ -68,7 +68,9 @@ def measure(url: str, clients: int) -> tuple[float, float]:
 
 
 def main(folder: Path, scratch: Path) -> None:
-    print(f"| Model | Clients | Peer | specc | Ratio | Peer's first token | specc's | Ratio |\n{'|---' * 8}|")
+    speed, cached = bandwidth(), int(np.mean(PROMPT_TOKENS) + np.mean(NEW_TOKENS) / 2)
+    print(f"| Model | Clients | At the floor, {speed / 1e9:.0f} GB/s | Peer | specc | Ratio |", end="")
+    print(f" Peer's first token | specc's | Ratio |\n{'|---' * 9}|")
     for name in ("fp32", "int4"):
         bundle, figures = specc.compile(built(folder, name), scratch / "bundle", tp=2).path, defaultdict(list)
         peer = [os.environ["LLAMA_SERVER"], "-m", folder / f"smollm2_{name}.gguf", "-t", 2, "-np", 8, "-c", 4096]
@@ -78,7 +80,8 @@ def main(folder: Path, scratch: Path) -> None:
                     figures[clients].append(measure(url, clients))
         for clients, found in figures.items():
             theirs, own = np.median(np.reshape(found, (ROUNDS, 2, 2)), axis=0)
-            rates = f"{theirs[0]:.1f} | {own[0]:.1f} | {own[0] / theirs[0]:.2f}"
+            most = clients * speed / bytes_read(built(folder, name), clients * cached)
+            rates = f"{most:.0f} | {theirs[0]:.1f} | {own[0]:.1f} | {own[0] / theirs[0]:.2f}"
             waits = f"{theirs[1]:.2f} s | {own[1]:.2f} s | {own[1] / theirs[1]:.2f}"
             print(f"| {name} | {clients} | {rates} | {waits} |", flush=True)
 

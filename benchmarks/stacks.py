@@ -137,13 +137,18 @@ def llama(
 
 
 def cached_decoder(
-    path: Path, layers: int, linear: Callable, mlp: Callable, width, heads, kv_heads, vocabulary
+    path: Path, layers: int, linear: Callable, mlp: Callable, width, heads, kv_heads, vocabulary, random=False
 ) -> Path:
     """As onnxruntime-genai's builder writes one: packed QKV, GroupQueryAttention and a KV cache."""
     stack, depth = _Stack(path), 128
     graph, cache = stack.emit.proto, ["batch", kv_heads, "past", depth]
-    graph.input.append(helper.make_tensor_value_info("last", TensorProto.INT32, ["batch"]))
-    graph.input.append(helper.make_tensor_value_info("total", TensorProto.INT32, []))
+    graph.input.append(helper.make_tensor_value_info("attention_mask", TensorProto.INT64, ["batch", "text"]))
+    stack.emit.scope = "/mask"
+    counts = stack.op("ReduceSum", stack.op("Cast", "attention_mask", to=TensorProto.INT32), axes=[1], keepdims=0)
+    last, total = (
+        stack.op("Sub", counts, stack.emit.constant(1, TensorProto.INT32)),
+        stack.op("ReduceMax", counts, keepdims=0),
+    )
     stack.emit.scope = "/embed"
     x = stack.op("Gather", stack.weight("weight", vocabulary, width), "input_ids")
     tables = [stack.weight(name, 8192, depth // 2) for name in ("cos", "sin")]
@@ -152,7 +157,7 @@ def cached_decoder(
         packed = linear(stack, f"{layer}/qkv", normed, width, (heads + 2 * kv_heads) * depth)
         past = [f"{layer}/past_{part}" for part in ("key", "value")]
         operands, sizes = (
-            [packed, "", "", *past, "last", "total", *tables],
+            [packed, "", "", *past, last, total, *tables],
             {"num_heads": heads, "kv_num_heads": kv_heads},
         )
         mixed, *present = stack.ops(3, "GroupQueryAttention", *operands, domain=CONTRIB, do_rotary=1, **sizes)
@@ -162,7 +167,11 @@ def cached_decoder(
         x = stack.op("Add", x, mlp(stack, layer, stack.rms_norm(f"{layer}/post_norm", x, width)))
     logits = linear(stack, "/head", stack.rms_norm("/norm", x, width), width, vocabulary)
     tokens = helper.make_tensor_value_info("input_ids", TensorProto.INT64, ["batch", "seq"])
-    return stack.save(tokens, logits, ["batch", "seq", vocabulary], random=False)
+    return stack.save(tokens, logits, ["batch", "seq", vocabulary], random)
+
+
+def tiny_int4(path: Path) -> Path:
+    return cached_decoder(path, 1, _Stack.int4, lambda stack, layer, x: x, 128, 2, 2, 128)
 
 
 def llama_70b_int4(path: Path) -> Path:

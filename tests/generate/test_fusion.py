@@ -2,11 +2,14 @@ from collections import Counter
 
 import numpy as np
 import pytest
+from onnx import numpy_helper
 
 import specc
 from specc.bundle.step import read_decoder, step_manifest
+from specc.decoder.cpu import keep_whole_scores, reshape_weights_in_place
 from specc.decoder.step import make_step
 from specc.errors import UnsupportedError
+from specc.passes.decompose.grouped import SINKS
 from specc.runtime.segments import open_bundle
 from tests.decoders import PROMPTS, assert_greedy, edited, plain
 
@@ -34,6 +37,23 @@ def test_a_plain_export_becomes_the_step(tmp_path):
     assert [found[op] for op in ("GroupQueryAttention", "RotaryEmbedding", "SimplifiedLayerNormalization")] == [2, 4, 4]
     assert found["Softmax"] == found["Sqrt"] == 0
     assert {value.name for value in graph.inputs if "past" not in value.name} == {"input_ids", "specc.span"}
+
+
+def test_attention_keeps_whole_scores_only_while_they_are_few(tmp_path):
+    graph = as_step(tmp_path, plain())
+    for pairs, has_sinks in ((128 * 2**20, False), (128 * 512, True)):
+        keep_whole_scores(graph, pairs)
+        assert [node.has_input(SINKS) for node in graph if node.op == "GroupQueryAttention"] == [has_sinks] * 2
+
+
+def test_a_reshaped_weight_stays_in_its_file(tmp_path):
+    source = plain()
+    flat = next(numpy_helper.to_array(it) for it in source.graph.initializer if it.name == "table").reshape(61, 4, 16)
+    edited(source, "rows_of = Reshape(flat, by_row) h0 = Gather(rows_of, input_ids)", flat=flat, by_row=[61, 64])
+    reshape_weights_in_place(graph := as_step(tmp_path, source))
+    table = graph.values["rows_of"]
+    assert (table.producer(), table.dims, bool(table.constant.proto.external_data)) == (None, (31, 64), True)
+    assert_generates(tmp_path, source, PROMPTS)
 
 
 def test_a_window_and_a_cap_are_found(tmp_path):

@@ -8,6 +8,7 @@ from specc.ascend.device.libraries import acl, hccl, soc_name
 from specc.ascend.device.memory import device_count
 from specc.errors import OutsideError
 from specc.runtime.backends.launch import mpiexec
+from specc.runtime.backends.shared import kernel
 
 
 class Component(NamedTuple):
@@ -26,6 +27,7 @@ def examine() -> list[Component]:
         _part("NPUs", "running on NPUs", _npus),
         _part("HCCL", "running on several NPUs", lambda: hccl().path),
         _part("MPI", "running one process a rank", mpiexec),
+        _part("sums", "faster ranks on the CPUs of one host", _shared_sums),
     ]
 
 
@@ -40,6 +42,14 @@ def _atc() -> str:
     if (atc := find_atc()) is None:
         raise OutsideError("not on the PATH", "install the CANN toolkit and source its set_env.sh")
     return f"{atc.path}, version {atc.version or 'unknown'}"
+
+
+def _shared_sums() -> str:
+    if not kernel.IS_BUILT:
+        raise OutsideError(
+            "the operator was not built", "install a C compiler and Python's headers, and then specc again"
+        )
+    return str(kernel.native.__file__)
 
 
 def _npus() -> str:

@@ -1,6 +1,7 @@
 """Signals that ask a command to end. Each unwinds it as Ctrl-C does, so that it cleans up."""
 
 import signal
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
@@ -40,3 +41,17 @@ def handling(numbers: Iterable[int], handler: Callable[[int, object], None] | si
     finally:
         for number, restored in earlier.items():
             signal.signal(number, restored)
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Holds back the ending signals that Python handles until the block is over. Only the main thread gets any."""
+    is_main = threading.current_thread() is threading.main_thread()
+    handled = [number for number in ENDING if is_main and callable(signal.getsignal(number))]
+    held: list[int] = []
+    try:
+        with handling(handled, lambda number, _: held.append(number)):
+            yield
+    finally:
+        for number in held:
+            signal.raise_signal(number)

@@ -19,6 +19,7 @@ from specc.lower.body import LocalBody
 from specc.lower.builder import PerRank, RankBuilder
 from specc.lower.steps import emit_step
 from specc.lower.transfer import emit_transfer
+from specc.passes.rewrite import is_zeros
 from specc.plan.reshard.steps import ReshardStep
 from specc.plan.schedule.actions import Compute, ShardedValue, exchange_step, halo
 from specc.rules.local import zero_unless
@@ -82,7 +83,8 @@ class LocalNode:
     def _count_once(self, operands: Iterable[int], axes: Axes) -> None:
         """Makes them zero on all but the first rank of a sum over `axes`."""
         for index in filter(self.node.has_input, operands):
-            self._inputs[index] = zero_unless(self.emit, self._leads(axes), self.input(index), self.dtype(index))
+            if not is_zeros(self.node.input(index)):
+                self._inputs[index] = zero_unless(self.emit, self._leads(axes), self.input(index), self.dtype(index))
 
     def _leads(self, axes: Axes) -> str:
         return self.emit.per_rank_constant(lambda rank: np.array(position(axes, rank) == 0))

@@ -9,7 +9,7 @@ from onnx import TensorProto
 
 from specc.errors import UndecidableError, working_on
 from specc.ir.builder import Builder
-from specc.ir.graph import FLOATS, Graph, Node, Value, producers
+from specc.ir.graph import FLOATS, Graph, Node, Value, made_by, producers
 from specc.ir.infer.node import infer_node
 from specc.ir.read import GraphReader
 from specc.ir.write_node import write_attributes
@@ -144,6 +144,12 @@ def has_static_shape(value: Value) -> bool:
 
 def is_empty(value: Value) -> bool:
     return 0 in value.dims and has_static_shape(value)
+
+
+def is_zeros(value: Value) -> bool:
+    """Tells whether the value is a floating-point 0 that is expanded to some shape."""
+    node = made_by(value, "Expand")
+    return node is not None and node.input().known is not None and scalar_of(node.input()) == 0
 
 
 def lengths(value: Value) -> list[int]:

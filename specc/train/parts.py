@@ -113,7 +113,7 @@ def _unrolled(schedule: Schedule, rank: int, stages: Sequence[int], count: int, 
                     yield (tick(phase, stages[step.group[1]], part), _TRANSFERS, *step.group), step
                 else:
                     yield (tick(phase, stages[rank], part), _WORK), step
-        for step in phases[Phase.ADD] if part else ():
+        for step in phases[Phase.ADD] if part or not added else ():  # totals that stay take the first part too
             yield (tick(Phase.BACKWARD, stages[rank], part) + 1, _ADDITIONS), step
 
     ordered = sorted(((when, step, part) for part in range(count) for when, step in timed(part)), key=lambda it: it[0])

@@ -21,11 +21,13 @@ from specc.runtime.loaded import LoadedProgram, load_intact, ports_of
 from specc.runtime.schedule import Program
 from specc.runtime.segments import open_bundle
 from specc.runtime.state import ShardedState
+from specc.signals import uninterrupted
 from specc.source.constant import Array
 from specc.source.model import Source
 from specc.spec.training import carried, read_training
 from specc.train.checkpoint import Checkpoint, Form, RunInfo, write_checkpoint
 from specc.train.identity import model_fingerprint
+from specc.train.in_place import InPlace
 from specc.train.inputs import BatchInputs
 from specc.train.labels import class_labels
 from specc.train.optimizers import Optimizer, check_number
@@ -79,7 +81,8 @@ class TrainingRun:
             self._fingerprint = model_fingerprint(self._source, self._forms)
         self._has_scale = SCALE_STATE[0] in self._forms
         self.parameters = {each.input: self._forms[each.input].shape for each in description.parameters}
-        self._loaded = None if export else self._load(program)
+        self._in_place = InPlace(description)
+        self._loaded = None if export else self._load(self._in_place.rewritten(program))
 
     def step(self, batch: Mapping[str, Any]) -> float:
         with self._job.raise_on_all():
@@ -94,7 +97,10 @@ class TrainingRun:
                 f"{subject} at step {self.steps + 1}, which has changed no weight",
                 "lower the learning rate, or look for NaN in the data and for a root, logarithm or division at 0",
             )
-        self.steps += 1
+        with uninterrupted():
+            if is_finite:
+                self._in_place.commit()
+            self.steps += 1
         if self.skipped:
             warn(f"step {self.steps} overflowed in float16, so it changed no weight and halved the loss scale")
         return loss
@@ -145,7 +151,7 @@ class TrainingRun:
 
     def close(self) -> None:
         self._state.tensors.clear()
-        self._loaded = None
+        self._loaded, self._in_place = None, InPlace(self._step)
 
     def _info(self) -> RunInfo:
         return RunInfo(self.steps, self._step.optimizer, self._fingerprint)
@@ -193,10 +199,11 @@ class TrainingRun:
 
     def _load(self, program: Program) -> LoadedProgram[Any]:
         self._batch, count = BatchInputs(program.manifest, self._forms), self._unrolled_parts
-        return load_intact(unrolled(program, count, self._batch.names) if count else program, self._backend)
+        program = unrolled(program, count, self._batch.names) if count else program
+        return load_intact(program, self._backend, self._in_place.functions)
 
     def _run(self, parts: Sequence[Mapping[str, Array]], lengths: list[dict[str, int]]) -> tuple[float, bool]:
-        """Takes a step, and returns its loss and whether its gradient was finite."""
+        """Runs a step up to its commit, and returns its loss and whether its gradient was finite."""
         if self._loaded is None:
             assert self._export is not None
             with self._job.raise_on_all():
@@ -208,6 +215,7 @@ class TrainingRun:
         if self._unrolled_parts:
             feeds = {in_part(name, index): it for index, part in enumerate(parts) for name, it in part.items()}
         with self._job.abort_on_error():
+            self._in_place.start()
             values = self._state.run(loaded, feeds, loaded.executor.unbound)
             return float(loaded.whole(self._step.loss, values)), bool(loaded.whole(self._step.is_finite, values))
 

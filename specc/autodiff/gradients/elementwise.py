@@ -82,13 +82,18 @@ def mish(at: GradientContext) -> Term:
 
 @gradient_of("Gelu")
 def gelu(at: GradientContext) -> Term:
+    """Gelu is `x * (1 + step) / 2`, and `rise` is `x` times the slope of `step`.
+
+    Constant factors are gathered, since each is a pass over memory. onnxruntime folds that of `g` into its product.
+    """
     x, scale, cubic = at.x, math.sqrt(2 / math.pi), 0.044715
     if at.node.parameter("approximate") == "tanh":
-        step = (x * (1 + x * x * cubic) * scale).op("Tanh")
-        slope = (1 - step * step) * (1 + x * x * (3 * cubic))
+        step = (x * (x * x * (scale * cubic) + scale)).op("Tanh")
+        rise = x * (1 - step * step) * (x * x * (3 * scale * cubic) + scale)
     else:
-        step, slope = (x * math.sqrt(0.5)).op("Erf"), (x * x * -0.5).op("Exp")
-    return at.g * (1 + step + x * slope * scale) * 0.5
+        z = x * math.sqrt(0.5)
+        step, rise = z.op("Erf"), z * (math.log(2 / math.sqrt(math.pi)) - z * z).op("Exp")
+    return at.g * 0.5 * (1 + step + rise)
 
 
 @gradient_of("Clip")

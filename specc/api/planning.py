@@ -149,7 +149,9 @@ def _plan_graph(
     user = match(spec, graph, mesh, linear_in(rules), Faults()) if presets != Presets() else None  # reported below
     if user and not faults.unread:  # a preset would annotate what the user meant to
         with faults.collect():
-            spec = merge([preset_spec(graph, rules, mesh, presets, user, blocks, StageLoad(hardware)), spec])
+            spec = merge(
+                [preset_spec(graph, rules, mesh, presets, user, blocks, StageLoad.usual(graph, hardware)), spec]
+            )
 
     if options.get("auto") and not faults.count:
         plan = search_for(graph, rules, spec, hardware, collectives, options)

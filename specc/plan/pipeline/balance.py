@@ -20,6 +20,7 @@ from specc.rules import Rules
 _TOLERATED_IMBALANCE = 1.6
 _LIGHTEST = 0.25  # and how small a part of what it could have the lightest may get
 _NEAR = 1e-3  # a share of the load that makes no difference
+_UPDATE_SHARE = 0.1  # of the time of a training step, roughly
 _MOST_PLACES = 512  # choosing among places to cut takes quadratic time
 
 
@@ -34,6 +35,11 @@ class StageLoad(NamedTuple):
 
     hardware: Hardware = DEFAULT
     weights_share: float = 0.5
+
+    @classmethod
+    def usual(cls, graph: Graph, hardware: Hardware) -> "StageLoad":
+        """In training all stages work at once and wait for the slowest, so weights count only for their update."""
+        return cls(hardware, _UPDATE_SHARE) if graph.source.is_trained else cls(hardware)
 
     def of(self, nodes: list[Node], rules: Rules, lengths: Mapping[str, int]) -> np.ndarray:
         """Each node's share of the whole."""

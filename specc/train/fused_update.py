@@ -23,8 +23,7 @@ _BLOCK_BYTES = 128 << 10  # The blocks of all tensors of an update then fit in a
 class _Instruction(NamedTuple):
     ufunc: np.ufunc
     operands: list[str]
-    result: str
-    target: str | None  # the tensor that the result overwrites
+    target: str
 
 
 class FusedUpdate(NamedTuple):
@@ -33,19 +32,22 @@ class FusedUpdate(NamedTuple):
     operands: list[str]
     state_count: int
     constants: dict[str, Array]
+    temporaries: list[str]
     instructions: list[_Instruction]
 
     @np.errstate(all="ignore")
-    def apply(self, operands: Sequence[Array]) -> None:
-        """Runs the update. Each operand is a scalar, or has the parameter's shape."""
+    def apply(self, operands: Sequence[Array], scratch: list[Array]) -> None:
+        """Runs the update. Each operand is a scalar, or has the parameter's shape. All updates share `scratch`."""
         state, values = operands[0], self.constants | dict(zip(self.operands, operands, strict=True))
         tensors = {name: array.reshape(-1) for name, array in values.items() if array.shape == state.shape}
+        scratch += [np.empty(_BLOCK_BYTES, np.uint8) for _ in self.temporaries[len(scratch) :]]
+        temporaries = {name: it.view(state.dtype) for name, it in zip(self.temporaries, scratch, strict=False)}
         length = _BLOCK_BYTES // state.itemsize
         for start in range(0, state.size, length):
-            block = values | {name: tensor[start : start + length] for name, tensor in tensors.items()}
-            for ufunc, names, result, target in self.instructions:
-                out = block[target] if target and block[target].ndim else None
-                block[result] = ufunc(*(block[name] for name in names), out=out)
+            values |= {name: tensor[start : start + length] for name, tensor in tensors.items()}
+            values |= {name: temporary[: state.size - start] for name, temporary in temporaries.items()}
+            for ufunc, names, target in self.instructions:
+                ufunc(*[values[name] for name in names], out=values[target])
 
 
 class FoundUpdate(NamedTuple):
@@ -72,7 +74,10 @@ def find_updates(graph: Graph, step: TrainingStep) -> list[FoundUpdate]:
     updates: dict[Node, list[Node]] = {}
     for node in filter(owners.__contains__, graph.nodes):
         updates.setdefault(owners[node], []).append(node)
-    return [_fused(nodes, guards) for nodes in updates.values()]
+    whole = (
+        nodes for nodes in updates.values() if all(it.input(1).producer() in nodes for it in nodes if it in guards)
+    )
+    return [_fused(nodes, guards) for nodes in whole]
 
 
 def _guards(graph: Graph, step: TrainingStep) -> dict[Node, Value]:
@@ -85,28 +90,39 @@ def _guards(graph: Graph, step: TrainingStep) -> dict[Node, Value]:
     return guards
 
 
-def _fused(nodes: list[Node], guards: Mapping[Node, Value]) -> FoundUpdate:
-    """Leaves out the guards, since a step that is not finite is never committed.
+def _fused(nodes: list[Node], outputs: Mapping[Node, Value]) -> FoundUpdate:
+    """Writes the nodes as instructions. It leaves out the guards, since a step that is not finite is not committed."""
+    guards, work = [node for node in nodes if node in outputs], [node for node in nodes if node not in outputs]
+    homes, instructions = _homes(work, guards), []
+    for node in work:
+        names = [(homes.get(value) or _original(value)).name for value in node.operands]
+        instructions.append(_Instruction(_UFUNCS[node.op], names, homes[node.output()].name))
+    state = [guard.input(2) for guard in guards]
+    read = dict.fromkeys(
+        [*state, *(_original(value) for node in work for value in node.operands if value not in homes)]
+    )
+    fed = [value for value in read if not value.constant]
+    constants = {value.name: value.constant.array() for value in read if value.constant}
+    temporaries = [value.name for value, home in homes.items() if home is value]
+    update = FusedUpdate([value.name for value in fed], len(state), constants, temporaries, instructions)
+    return FoundUpdate(update, nodes, fed, [outputs[guard] for guard in guards])
 
-    A new value overwrites its old one, which an optimiser has read for the last time by then. Any other result
-    overwrites an operand that was made only for it.
+
+def _homes(work: Sequence[Node], guards: Sequence[Node]) -> dict[Value, Value]:
+    """Returns the value whose memory each result takes, which for a temporary is the result itself.
+
+    A new value takes the place of its old one, which an optimiser has read for the last time by then. A first operand
+    that is made for one node alone is made where that node's result will be, if nothing there is still to be read.
     """
-    own_guards = [node for node in nodes if node in guards]
-    overwritten = {guard.input(1): guard.input(2) for guard in own_guards}
-    unguarded = {guard.output(): guard.input(2) for guard in own_guards}
-    outside = dict.fromkeys(overwritten.values())
-    instructions = []
-    for node in (node for node in nodes if node not in guards):
-        operands = [unguarded.get(value) or _original(value) for value in node.operands]
-        outside |= dict.fromkeys(value for value in operands if value.producer() not in nodes)
-        spent = (value for value in operands if value not in outside and len(value.uses()) == 1)
-        target = overwritten.get(node.output()) or next(spent, None)
-        names = [value.name for value in operands]
-        instructions.append(_Instruction(_UFUNCS[node.op], names, node.output().name, target.name if target else None))
-    constants = {value.name: value.constant.array() for value in outside if value.constant}
-    fed = [value for value in outside if not value.constant]
-    update = FusedUpdate([value.name for value in fed], len(own_guards), constants, instructions)
-    return FoundUpdate(update, nodes, fed, [guards[guard] for guard in own_guards])
+    homes = {value: guard.input(2) for guard in guards for value in (guard.input(1), guard.output())}
+    still_read: set[Value] = set()
+    for node in reversed(work):
+        home, first = homes.setdefault(node.output(), node.output()), node.input()
+        still_read.update(node.operands)
+        is_free = home.producer() in work or home not in still_read
+        if first.producer() in work and len(first.uses()) == 1 and is_free:
+            homes[first] = home
+    return homes
 
 
 def _original(value: Value) -> Value:

@@ -36,6 +36,7 @@ class InPlace:
         self._step = step
         self.functions: dict[str, _HostFunction] = {}
         self._totals: list[Array] = []
+        self._scratch: list[Array] = []
         self._pending: list[Callable[[], None]] = []
 
     def rewritten(self, program: Program) -> Program:
@@ -84,7 +85,7 @@ class InPlace:
             graph.remove(replaced)
 
     def _defer(self, update: FusedUpdate, *operands: Array) -> Sequence[Array]:
-        self._pending.append(partial(update.apply, operands))
+        self._pending.append(partial(update.apply, operands, self._scratch))
         return operands[: update.state_count]
 
     def _named(self, function: _HostFunction) -> str:

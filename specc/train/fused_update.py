@@ -17,7 +17,7 @@ _UFUNCS: Mapping[str, np.ufunc] = {
     "Div": np.divide,
     "Sqrt": np.sqrt,
 }
-_BLOCK_BYTES = 128 << 10  # The blocks of all tensors of an update then fit in a core's own cache.
+_BLOCK_BYTES = 64 << 10  # The blocks of all tensors of an update then fit in a core's own cache.
 
 
 class _Instruction(NamedTuple):

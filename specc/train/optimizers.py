@@ -37,7 +37,7 @@ class Optimizer(ABC):
         return (rate,)
 
     def _moved(self, gradient: Term, moments: Sequence[Term]) -> Sequence[Term]:
-        """The new moments."""
+        """The new moments. Each reads only its own old one, which it overwrites on a CPU."""
         return ()
 
     @abstractmethod

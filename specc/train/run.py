@@ -89,17 +89,19 @@ class TrainingRun:
             parts = self._parts(self._batch.checked(batch))
             lengths = list(map(self._batch.lengths, parts))
         self._job.agree("their batches", parts)
-        loss, is_finite = self._run(parts, lengths)
-        self.skipped = 0 if is_finite else self.skipped + 1
-        if self.skipped > (_MOST_OVERFLOWS if self._has_scale else 0):
-            subject = "the gradient is not finite" if math.isfinite(loss) else f"the loss is {loss}"
-            raise SpeccError(
-                f"{subject} at step {self.steps + 1}, which has changed no weight",
-                "lower the learning rate, or look for NaN in the data and for a root, logarithm or division at 0",
-            )
+        state = ShardedState(self._backend, self._state.carry)  # so that a step that is cut short changes nothing
+        state.tensors |= self._state.tensors
+        loss, is_finite = self._run(state, parts, lengths)
         with uninterrupted():
+            self._state, self.skipped = state, 0 if is_finite else self.skipped + 1
             if is_finite:
                 self._in_place.commit()
+            elif self.skipped > (_MOST_OVERFLOWS if self._has_scale else 0):
+                subject = "the gradient is not finite" if math.isfinite(loss) else f"the loss is {loss}"
+                raise SpeccError(
+                    f"{subject} at step {self.steps + 1}, which has changed no weight",
+                    "lower the learning rate, or look for NaN in the data and for a root, logarithm or division at 0",
+                )
             self.steps += 1
         if self.skipped:
             warn(f"step {self.steps} overflowed in float16, so it changed no weight and halved the loss scale")
@@ -202,7 +204,9 @@ class TrainingRun:
         program = unrolled(program, count, self._batch.names) if count else program
         return load_intact(program, self._backend, self._in_place.functions)
 
-    def _run(self, parts: Sequence[Mapping[str, Array]], lengths: list[dict[str, int]]) -> tuple[float, bool]:
+    def _run(
+        self, state: ShardedState[Any], parts: Sequence[Mapping[str, Array]], lengths: list[dict[str, int]]
+    ) -> tuple[float, bool]:
         """Runs a step up to its commit, and returns its loss and whether its gradient was finite."""
         if self._loaded is None:
             assert self._export is not None
@@ -216,7 +220,7 @@ class TrainingRun:
             feeds = {in_part(name, index): it for index, part in enumerate(parts) for name, it in part.items()}
         with self._job.abort_on_error():
             self._in_place.start()
-            values = self._state.run(loaded, feeds, loaded.executor.unbound)
+            values = state.run(loaded, feeds, loaded.executor.unbound)
             return float(loaded.whole(self._step.loss, values)), bool(loaded.whole(self._step.is_finite, values))
 
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import specc
+from specc.api.planning import make_plan
 from tests.sharding import model, shard, values
 from tests.training.helpers import assert_trains_as_whole, first_state, mlp, reductions, samples
 
@@ -231,3 +232,11 @@ def test_a_table_by_position_that_every_stage_looks_up(plan):
     batches = [{"x": values((4, length, 8)), "labels": values((4, length, 8), seed=1)} for length in (5, 7)]
     assert len(specc.check(source, pp=plan["pp"]).collectives) == plan["pp"] - 1
     assert_trains_as_whole(source, "squared_error", specc.Momentum(0.001), batches, **plan)
+
+
+def test_a_large_table_does_not_take_layers_from_the_first_stage():
+    layers = " ".join(f"h{n + 1} = MatMul(h{n}, w{n})" for n in range(6))
+    weights = {f"w{n}": (256, 256) for n in range(6)}
+    text = f"g (int64[N,S] ids) => (float[N,S,256] h6) {{ h0 = Gather(table, ids) {layers} }}"
+    plan = make_plan(specc.training_step(model(text, table=(2000, 256), **weights), "output", specc.SGD(), pp=2))
+    assert [plan.stages[plan.graph.values[f"h{n + 1}"].producer()] for n in range(6)] == [(0,)] * 3 + [(1,)] * 3

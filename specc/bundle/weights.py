@@ -1,11 +1,11 @@
-"""Streaming weights from the source model into a bundle's files, a block of rows at a time."""
+"""Streaming weights from the source model into a bundle's files, a batch of rows at a time."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import xxhash
 
@@ -16,22 +16,37 @@ from specc.schemas.bundle_pb2 import WeightFile
 from specc.source.constant import Array, to_bytes
 
 _WRITERS = 2
+_BATCH_BYTES = 1 << 20
+
+
+class _Block(NamedTuple):
+    """Some rows of a weight, before they are sliced."""
+
+    slot: WeightSlot
+    first_row: int
+    rows: Array
 
 
 class _File:
     """Written from front to back, so that its checksum comes for free. Not kept open: there can be thousands."""
 
-    def __init__(self, path: Path) -> None:
-        self.path, self.size, self.digest = path, 0, xxhash.xxh3_128()
-        path.touch()
+    def __init__(self, path: Path, rank: int) -> None:
+        self.path, self.rank, self.size, self.digest = path, rank, 0, xxhash.xxh3_128()
 
-    def append(self, data: bytes | memoryview) -> None:
-        if len(data):
-            with self.path.open("ab") as file:
-                file.write(data)
-                _start_flushing(file)
-            self.digest.update(data)
-            self.size += len(data)
+    def append(self, batch: Sequence[_Block]) -> None:
+        """Writes this rank's slice of each block."""
+        with self.path.open("ab") as file:
+            for (constant, layout, offset), first_row, rows in batch:
+                if self.size < offset:
+                    self._write(file, bytes(offset - self.size))
+                piece = slice_of(rows, layout, constant.shape, self.rank, first_row)
+                self._write(file, to_bytes(constant.packed(piece)))
+            _start_flushing(file)
+
+    def _write(self, file: BinaryIO, data: bytes | memoryview) -> None:
+        file.write(data)
+        self.digest.update(data)
+        self.size += len(data)
 
 
 def _start_flushing(file: BinaryIO) -> None:
@@ -51,19 +66,26 @@ def write_weights(weight_groups: WeightGroups, folder: Path) -> list[WeightFile]
 
 
 def _write_group(group: WeightGroup, folder: Path, pool: Executor, advance: Callable[[float], None]) -> list[_File]:
-    files = {rank: _File(folder / group.file(rank)) for rank in group.holders()}
-
-    def write(slot: WeightSlot, row: int, block: Array, rank: int) -> None:
-        piece = slice_of(block, slot.layout, slot.constant.shape, rank, row)
-        files[rank].append(to_bytes(slot.constant.packed(piece)))
-
-    for slot in group.slots:
-        for file in files.values():
-            file.append(bytes(slot.offset - file.size))
-        writes: Iterable[None] = ()
-        for row, block in slot.constant.blocks():  # each is read while the one before is written
-            list(writes)
-            writes = pool.map(partial(write, slot, row, block), files)
-            advance(block.nbytes)
+    files = [_File(folder / group.file(rank), rank) for rank in group.holders()]
+    writes: Iterable[None] = ()
+    for batch in _batches(group.slots):  # each is read while the one before is written
         list(writes)
-    return list(files.values())
+        writes = pool.map(partial(_File.append, batch=batch), files)
+        advance(sum(block.rows.nbytes for block in batch))
+    list(writes)
+    return files
+
+
+def _batches(slots: Iterable[WeightSlot]) -> Iterator[list[_Block]]:
+    """Groups the weights' blocks, since a small one takes less time to write than to hand to a thread."""
+    batch: list[_Block] = []
+    size = 0
+    for slot in slots:
+        for first_row, rows in slot.constant.blocks():
+            batch.append(_Block(slot, first_row, rows))
+            size += rows.nbytes
+            if size >= _BATCH_BYTES:
+                yield batch
+                batch, size = [], 0
+    if batch:
+        yield batch

@@ -31,6 +31,7 @@ def numpy_type(dtype: int) -> np.dtype[Any]:
     return np.dtype(helper.tensor_dtype_to_np_dtype(dtype))
 
 
+@lru_cache
 def onnx_type(dtype: np.dtype[Any]) -> int:
     return int(helper.np_dtype_to_tensor_dtype(dtype))
 
@@ -76,7 +77,7 @@ def check_lengths(name: str, shape: Sequence[object]) -> None:
 def check_tensor(proto: TensorProto) -> None:
     if proto.data_type not in DTYPES:
         raise SpeccError(f'tensor "{proto.name}" has the unknown element type {proto.data_type}')
-    check_lengths(proto.name, proto.dims)
+    check_lengths(proto.name, proto.dims[:])
     if proto.data_location == TensorProto.EXTERNAL:
         return
     elements = math.prod(proto.dims)
@@ -101,7 +102,7 @@ class Constant:
     def __init__(self, proto: TensorProto, folder: Path | None = None, files: DataFiles | None = None) -> None:
         self.proto, self.folder = proto, folder
         self.dtype: int = proto.data_type
-        self.shape: tuple[int, ...] = tuple(proto.dims)
+        self.shape: tuple[int, ...] = tuple(proto.dims[:])
         if self.dtype not in DTYPES or min(self.shape, default=0) < 0:
             raise SpeccError(f'tensor "{proto.name}" has an unknown type or a negative dimension')
         is_external = proto.data_location == TensorProto.EXTERNAL
@@ -154,10 +155,19 @@ class Constant:
     def _read(self, start: int, count: int) -> Array:
         assert self._file is not None
         path, offset = self._file
-        return np.fromfile(path, np.uint8, count, offset=offset + start)
+        data, filled = np.empty(count, np.uint8), 0
+        handle = os.open(path, os.O_RDONLY)  # a file object would take longer to make than a small tensor to read
+        try:
+            while filled < count and (
+                more := os.preadv(handle, [data[filled:][:_BLOCK_BYTES].data], offset + start + filled)
+            ):
+                filled += more
+        finally:
+            os.close(handle)
+        return data[:filled]
 
     def _locate(self, files: DataFiles) -> tuple[Path, int]:
-        entries = {entry.key: entry.value for entry in self.proto.external_data}
+        entries = {entry.key: entry.value for entry in self.proto.external_data[:]}
         location, offset, subject = entries.get("location", ""), entries.get("offset", "0"), f'"{self.proto.name}"'
         if self.folder is None:
             raise SpeccError(f"tensor {subject} is external, and a ModelProto has no folder", "pass the model's path")

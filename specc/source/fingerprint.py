@@ -10,7 +10,7 @@ from threading import Event
 import onnx
 import xxhash
 
-from specc.source.constant import Constant, to_bytes
+from specc.source.constant import Constant, DataFiles, to_bytes
 from specc.source.model import Source
 
 _Chunks = Iterator[bytes | memoryview]
@@ -53,15 +53,15 @@ def _text(facts: object) -> bytes:
     return repr(facts).encode()
 
 
-def _tensor(tensor: onnx.TensorProto, folder: Path | None) -> _Chunks:
-    yield _text((tensor.data_type, list(tensor.dims)))
-    for _, block in Constant(tensor, folder).blocks():
+def _tensor(tensor: onnx.TensorProto, folder: Path | None, files: DataFiles | None = None) -> _Chunks:
+    yield _text((tensor.data_type, tensor.dims[:]))
+    for _, block in Constant(tensor, folder, files).blocks():
         yield _text(block.tolist()) if block.dtype == object else to_bytes(block)
 
 
 def _node(node: onnx.NodeProto, folder: Path | None) -> _Chunks:
-    yield _text((node.domain, node.op_type, list(node.input), list(node.output)))
-    for attribute in node.attribute:
+    yield _text((node.domain, node.op_type, node.input[:], node.output[:]))
+    for attribute in node.attribute[:]:
         if attribute.HasField("t"):
             yield from _tensor(attribute.t, folder)
         elif attribute.HasField("g"):
@@ -72,11 +72,12 @@ def _node(node: onnx.NodeProto, folder: Path | None) -> _Chunks:
 
 def _graph(graph: onnx.GraphProto, folder: Path | None) -> _Chunks:
     yield _text([[value.name for value in values] for values in (graph.input, graph.output)])
+    files: DataFiles = {}
     for tensor in sorted(graph.initializer, key=lambda tensor: tensor.name):
         yield _text(tensor.name)
-        yield from _tensor(tensor, folder)
+        yield from _tensor(tensor, folder, files)
     for sparse in graph.sparse_initializer:
         yield from _tensor(sparse.values, folder)
         yield from _tensor(sparse.indices, folder)
-    for node in graph.node:
+    for node in graph.node[:]:
         yield from _node(node, folder)

@@ -68,7 +68,8 @@ def remove_dead_nodes(graph: Graph) -> None:
 
     def want(values: Sequence[Value]) -> None:
         wanted.update(values)
-        wanted.update(opaque[atom] for value in (values if opaque else ()) for atom in value.symbols if atom in opaque)
+        if opaque:
+            wanted.update(opaque[atom] for value in values for atom in value.symbols if atom in opaque)
 
     want(graph.outputs)
     for node in reversed(graph.nodes):

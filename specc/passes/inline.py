@@ -59,7 +59,7 @@ def instantiate(graph: Graph, function: onnx.FunctionProto, call: Node, scope: s
 
 
 def inline_branches(graph: Graph) -> bool:
-    if is_changed := rewrite(graph, inline_branch, again=True):
+    if is_changed := rewrite(graph, inline_branch, again=True, ops={"If"}):
         for body in graph.subgraphs():  # a body may not reuse a name from around it
             for name in body.values.keys() & graph.values.keys():
                 body.rename(body.values[name], fresh(graph.taken, name))

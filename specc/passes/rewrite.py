@@ -1,6 +1,6 @@
 """Editing a graph in place, node by node. Most passes are one `rewrite` with a rule."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,16 +20,25 @@ from specc.source.constant import Array, Constant
 RewriteRule = Callable[["Editor", Node], str | Sequence[str] | None]
 
 
-def rewrite(graph: Graph, rule: RewriteRule, opsets: Mapping[str, int] | None = None, again: bool = False) -> bool:
+def rewrite(
+    graph: Graph,
+    rule: RewriteRule,
+    opsets: Mapping[str, int] | None = None,
+    again: bool = False,
+    ops: Container[str] | None = None,
+) -> bool:
     """Tells whether it changed anything. New nodes are in `opsets`, and with `again` the rule sees them too.
 
-    The rule sees each node with its shapes up to date.
+    The rule sees each node with its shapes up to date. If `ops` are given, it sees only the nodes of those operators.
     """
     emit, pending, is_changed = Editor(graph, opsets), graph.nodes[::-1], False
     while pending:
-        emit.start(node := pending.pop())
+        node = pending.pop()
         if is_changed:
             infer_node(node)
+        if ops is not None and node.op not in ops:
+            continue
+        emit.start(node)
         with working_on(node):
             results = rule(emit, node)
         if results is not None:

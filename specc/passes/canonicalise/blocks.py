@@ -19,11 +19,11 @@ from specc.source.constant import Constant
 
 
 def free_quantized_blocks(graph: Graph) -> bool:
-    return graph.tensor_ranks > 1 and rewrite(graph, _freed)
+    return graph.tensor_ranks > 1 and rewrite(graph, _freed, ops={"MatMulNBits"})
 
 
 def _freed(emit: Editor, node: Node) -> list[str] | None:
-    if node.op != "MatMulNBits" or node.has_input(4) or node.attrs.get("weight_prepacked"):
+    if node.has_input(4) or node.attrs.get("weight_prepacked"):
         return None
     stored = {index: node.input(index).constant for index in (1, 2, 3) if node.has_input(index)}
     (rows, length, block), bits = (node.attrs[name] for name in ("N", "K", "block_size")), node.attrs.get("bits", 4)

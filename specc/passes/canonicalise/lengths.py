@@ -25,19 +25,19 @@ def spell_out_lengths(graph: Graph) -> bool:
     batches = {length for value in graph.inputs for length in value.dims[:1] if not isinstance(length, int)}
 
     def spell_out(emit: Editor, node: Node) -> str | Sequence[str] | None:
-        if node.op not in _SPELLINGS or any(value.sizes is None for value in node.operands):
+        if any(value.sizes is None for value in node.operands):
             return None
         try:
             return _SPELLINGS[node.op](emit, node) or _without_far_ends(emit, node, batches)
         except (UnsupportedError, ValueError, KeyError, IndexError):  # onnxruntime will say if it is wrong
             return None
 
-    return rewrite(graph, spell_out)
+    return rewrite(graph, spell_out, ops=_SPELLINGS)
 
 
 def forget_branch_shapes(graph: Graph) -> None:
     """What an If's branch declares is often stale. onnxruntime lets that pass only where it cannot infer the truth."""
-    for node in (node for each in (graph, *graph.subgraphs()) for node in each if node.op == "If"):
+    for node in (node for each in (graph, *graph.subgraphs()) for node in each.nodes if node.op == "If"):
         for value in (value for branch in node.subgraphs for value in branch.values.values()):
             if value.declared and value.declared.HasField("tensor_type"):
                 value.declared = write_type(value.declared.tensor_type.elem_type, None)

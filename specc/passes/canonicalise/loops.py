@@ -17,11 +17,11 @@ _LARGEST_GRAPH = 100_000  # that more is unrolled into
 
 
 def unroll_short_loops(graph: Graph) -> bool:
-    return rewrite(graph, _unrolled, again=True)
+    return rewrite(graph, _unrolled, again=True, ops={"Loop", "Scan"})
 
 
 def _unrolled(emit: Editor, node: Node) -> list[str] | None:
-    if node.domain or node.op not in ("Loop", "Scan") or node.is_random:
+    if node.domain or node.is_random:
         return None
     rounds, body = _loop_rounds(node) if node.op == "Loop" else _scan_rounds(node), node.attrs["body"]
     is_typed = all(value.dtype or value.container for value in body.outputs)

@@ -15,7 +15,9 @@ _BATCH_DIMS_OPSET = 12
 
 
 def look_up_masks_by_row(graph: Graph) -> bool:
-    return rewrite(graph, lambda emit, node: _by_row(emit, node) or _flat_by_row(emit, node))
+    return rewrite(
+        graph, lambda emit, node: _by_row(emit, node) or _flat_by_row(emit, node), ops={"Gather", "GatherND"}
+    )
 
 
 def _by_row(emit: Editor, node: Node) -> list[str] | None:

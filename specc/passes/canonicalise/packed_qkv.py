@@ -16,13 +16,14 @@ from specc.passes.rewrite import Editor, rewrite
 
 
 def split_packed_qkv(graph: Graph) -> bool:
-    is_unpacked = rewrite(graph, _with_three_operands)
+    is_unpacked = rewrite(graph, _with_three_operands, ops={"GatedDeltaNet"})
     # The parts of a value are listed once, before the first of its readers is replaced.
-    return rewrite(graph, partial(_from_three_products, cache(_parts_read))) or is_unpacked
+    rule = partial(_from_three_products, cache(_parts_read))
+    return rewrite(graph, rule, ops={"GroupQueryAttention", "Slice", "Split"}) or is_unpacked
 
 
 def _with_three_operands(emit: Editor, node: Node) -> list[str] | None:
-    if node.op != "GatedDeltaNet" or node.has_input(1) or node in emit.graph.kept:
+    if node.has_input(1) or node in emit.graph.kept:
         return None
     try:
         return emit.again(node, *unpacked_heads(emit, node), label="unpacked")

@@ -13,7 +13,9 @@ from specc.passes.rewrite import Editor, rewrite
 
 
 def free_rows(graph: Graph) -> bool:
-    return rewrite(graph, lambda emit, node: _whole_assignment(node) or _repeated_row(emit, node))
+    return rewrite(
+        graph, lambda emit, node: _whole_assignment(node) or _repeated_row(emit, node), ops={"ScatterND", "Tile"}
+    )
 
 
 def _repeated_row(emit: Editor, node: Node) -> str | None:

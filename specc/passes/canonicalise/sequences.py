@@ -19,11 +19,11 @@ _Element = Callable[[], str]  # writes the tensor, if it is wanted
 
 
 def resolve_sequences(graph: Graph) -> bool:
-    return rewrite(graph, _without_sequence)
+    return rewrite(graph, _without_sequence, ops={"ConcatFromSequence", "SequenceAt", "SequenceLength"})
 
 
 def _without_sequence(emit: Editor, node: Node) -> str | None:
-    if node.domain or node.op not in ("ConcatFromSequence", "SequenceAt", "SequenceLength"):
+    if node.domain:
         return None
     try:
         elements = _elements(emit, node.input())

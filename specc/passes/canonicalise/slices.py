@@ -13,7 +13,7 @@ _RANGE_OPSET = 11
 
 
 def simplify_slices(graph: Graph) -> bool:
-    return rewrite(graph, lambda emit, node: _simpler(emit, node) if (node.domain, node.op) == ("", "Slice") else None)
+    return rewrite(graph, lambda emit, node: None if node.domain else _simpler(emit, node), ops={"Slice"})
 
 
 def _simpler(emit: Editor, node: Node) -> str | None:

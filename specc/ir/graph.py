@@ -50,6 +50,11 @@ def _type_name(dtype: int) -> str:
     return numpy_type(dtype).name  # NumPy works the name out anew each time
 
 
+@cache
+def _input_name(op: str, opset: int, operand: int) -> str:
+    return next((name for name, index in input_positions(op, opset).items() if index == operand), "")
+
+
 class Use(NamedTuple):
     """A place where a node reads a value."""
 
@@ -59,8 +64,7 @@ class Use(NamedTuple):
     @property
     def parameter(self) -> str:
         """The operand's name in the schema of a standard operator, or else nothing."""
-        positions = {} if self.node.domain else input_positions(self.node.op, self.node.opset)
-        return next((name for name, index in positions.items() if index == self.operand), "")
+        return "" if self.node.domain else _input_name(self.node.op, self.node.opset, self.operand)
 
     @property
     def is_list(self) -> bool:
@@ -103,13 +107,22 @@ class Value(onnx_ir.Value):
     def uses(self) -> list[Use]:  # type: ignore[override]
         """Returns its uses in its own graph. A use inside a body counts as one by the node that holds the body."""
         found = []
-        for node, index in cast(Sequence[Use], super().uses()):
-            holder = _outermost(node, self)
-            if holder is node:
-                found.append(Use(node, index))
-            elif holder and (use := Use(holder, len(holder.inputs) + holder.captured.index(self))) not in found:
+        for use in cast(Iterable[Use], self._uses):
+            holder = _outermost(use.node, self)
+            if holder is use.node:
                 found.append(use)
+            elif holder and (outer := Use(holder, len(holder.inputs) + holder.captured.index(self))) not in found:
+                found.append(outer)
         return found
+
+    def slots(self) -> list[tuple["Node", int]]:
+        """Returns its readers and then its producer, each with the value's position along `reads + writes`."""
+        producer = self.producer()
+        return [*self.uses(), (producer, producer.slot(self))] if producer else [*self.uses()]
+
+    def _add_usage(self, use: Any, index: int) -> None:
+        """Stores a `Use` where onnx-ir would store its own pair, so that `uses` need not convert each one."""
+        self._uses[Use(use, index)] = None  # type: ignore[index]
 
     def replace_all_uses_with(self, replacement: Any, /, replace_graph_outputs: bool = False) -> None:
         """Redirects the nodes that read it, in bodies too. `Graph.replace_output` replaces an output."""
@@ -135,7 +148,7 @@ class Value(onnx_ir.Value):
 
     @property
     def rank(self) -> int:
-        return len(self.dims)
+        return len(self.sizes or ())
 
     @property
     def symbols(self) -> Iterator[Symbol]:
@@ -155,7 +168,7 @@ class Value(onnx_ir.Value):
     @property
     def nbytes(self) -> int:
         """Its size in bytes, with unbound dimensions at their assumed length."""
-        return stored_bytes(self.dtype, evaluate(product(self.dims))) if self.dtype else 0
+        return stored_bytes(self.dtype, evaluate(product(self.sizes or ()))) if self.dtype else 0
 
     @property
     def type_name(self) -> str:
@@ -221,12 +234,12 @@ class Node(onnx_ir.Node):
     @property
     def reads(self) -> tuple[Value | None, ...]:
         """Its inputs, and then what it captures."""
-        return self.inputs + self.captured if self.subgraphs else self.inputs
+        return self.inputs + self.captured if self.subgraphs else self._inputs  # type: ignore[return-value]
 
     @property
     def operands(self) -> list[Value]:
         """`reads` without the gaps."""
-        return [value for value in self.reads if value is not None]
+        return list(filter(None, self.reads))
 
     @property
     def is_random(self) -> bool:
@@ -327,9 +340,10 @@ class _view(Generic[_View]):  # noqa: N801 - it is used as a decorator
         self._compute, self._name = compute, compute.__name__
 
     def __get__(self, graph: "Graph", _: object = None) -> _View:
-        if self._name not in graph._views:
-            graph._views[self._name] = self._compute(graph)
-        return cast(_View, graph._views[self._name])
+        views: dict[str, _View] = graph._views
+        if self._name not in views:
+            views[self._name] = self._compute(graph)
+        return views[self._name]
 
 
 class Graph(onnx_ir.Graph):
@@ -360,7 +374,12 @@ class Graph(onnx_ir.Graph):
 
         def __iter__(self) -> Iterator[Node]: ...
 
-        def subgraphs(self) -> Iterator["Graph"]: ...
+    def subgraphs(self) -> Iterator["Graph"]:
+        """Yields the bodies of its nodes, each followed by those inside it."""
+        for node in self.nodes:
+            for body in node.subgraphs:
+                yield body
+                yield from body.subgraphs()
 
     def __bool__(self) -> bool:
         return True  # a sequence with no nodes would not be
@@ -474,9 +493,11 @@ class Graph(onnx_ir.Graph):
 
 def _outermost(node: Node, value: Value) -> Node | None:
     """Returns the node, or the one that holds it in the graph of the value. A removed node gives `None`."""
-    while (graph := node.graph) and graph.holder and graph.values.get(value.name) is not value:
+    while (graph := node.graph) is not None:
+        if graph.holder is None or graph.values.get(value.name) is value:
+            return node
         node = graph.holder
-    return node if graph else None
+    return None
 
 
 def producers(values: Iterable[Value]) -> list[Node]:
@@ -496,4 +517,4 @@ def downstream(graph: Graph, values: Iterable[Value]) -> set[Value]:
 def made_by(value: Value, *ops: str) -> Node | None:
     """Returns the node that gives the value, if it is one of these standard operators."""
     node = value.producer()
-    return node if node and not node.domain and node.op in ops else None
+    return node if node and node.op in ops and not node.domain else None

@@ -12,11 +12,11 @@ _INDEX = re.compile(r"(?<![^./])\d+(?![^./])")  # a whole component of a path
 
 def module_path(node: onnx.NodeProto, name: str) -> str:
     """`encoder.layer.0.attention.self.query`, or nothing if the node does not say."""
-    for entry in node.metadata_props:
+    for entry in node.metadata_props[:]:
         if entry.key == _SCOPES_KEY:
             scopes = re.findall(r"'([^']*)'", entry.value)
             return str(scopes[-2]) if len(scopes) > 1 else ""
-    parts = [part for part in name.split("/") if part]
+    parts = filter(None, name.split("/"))
     # TorchScript names a Sequential and then its member: `layer/layer.0`.
     return ".".join(part for part, after in itertools.pairwise(parts) if not after.startswith(f"{part}."))
 

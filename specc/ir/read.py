@@ -12,7 +12,7 @@ import onnx_ir
 from onnx import AttributeProto, helper
 
 from specc.errors import SpeccError
-from specc.ir.graph import Attribute, Graph, Node, Value, producers
+from specc.ir.graph import Attribute, Graph, Node, Value
 from specc.ir.inputs import declared_inputs, default_inputs, fixed_arrays, settings
 from specc.ir.names import fresh, module_path
 from specc.ir.schema import OLDEST_OPSET, is_unchanged, normal_domain
@@ -88,7 +88,8 @@ class GraphReader:
         """Reads nodes into an order that can run. ONNX asks for that order, but onnxruntime does not, so models lack
         it.
         """
-        results = [[self.define(name) if name else None for name in proto.output] for proto in protos]
+        protos = protos[:]
+        results = [[self.define(name) if name else None for name in proto.output[:]] for proto in protos]
         nodes, named = [], {proto.name: 0 for proto in protos}
         for index, (proto, writes) in enumerate(zip(protos, results, strict=True)):
             if proto.op_type == "Constant" and len(proto.attribute) == len(writes) == 1 and writes[0]:
@@ -100,11 +101,13 @@ class GraphReader:
 
     def node(self, proto: onnx.NodeProto, name: str, writes: Sequence[Value | None]) -> Node:
         op, domain, find = proto.op_type, normal_domain(proto.domain), self.graph.find
-        names = [operand and self.rename(operand) for operand in proto.input]
-        inputs = [find(operand) if operand else None for operand in names]
-        if missing := [operand for operand, value in zip(names, inputs, strict=True) if operand and not value]:
-            raise SpeccError(f'node "{proto.name}" ({op}) reads "{missing[0]}", which nothing gives')
-        attributes = [found for attribute in proto.attribute if (found := self.attribute(attribute))]
+        inputs: list[Value | None] = []
+        for written in proto.input[:]:
+            operand = written and self.rename(written)
+            inputs.append(find(operand) if operand else None)
+            if operand and not inputs[-1]:
+                raise SpeccError(f'node "{proto.name}" ({op}) reads "{operand}", which nothing gives')
+        attributes = list(filter(None, map(self.attribute, proto.attribute[:])))
         node = Node(name, op, domain, self.graph.opsets.get(domain, 0), inputs, writes, attributes)
         node.source, node.path = proto, module_path(proto, name)
         return node
@@ -160,8 +163,12 @@ def identity(graph: Graph, source: Value, result: Value) -> Node:
 
 
 def _is_sorted(nodes: Sequence[Node]) -> bool:
-    position = {node: index for index, node in enumerate(nodes)}
-    return all(position.get(it, -1) < index for index, node in enumerate(nodes) for it in producers(node.operands))
+    later: set[Value] = set()
+    for node in reversed(nodes):
+        later.update(node.results)
+        if not later.isdisjoint(node.reads):
+            return False
+    return True
 
 
 def _sorted(nodes: Sequence[Node]) -> list[Node]:

@@ -58,6 +58,7 @@ def weights_behind(nodes: Iterable[Node]) -> list[Value]:
 def weights_of(nodes: Iterable[Node]) -> set[Value]:
     """As the nodes read them, which may be larger than they are stored. Picked experts count as their stack."""
     found: set[Value] = set()
-    for value in (value for node in nodes for value in node.operands if value.is_weight):
-        found |= {value} if is_stored_weight(value) or not value.producer() else weights_of(producers([value]))
+    for value in [value for node in nodes for value in node.reads if value and value.is_weight]:
+        maker = None if value.from_weights else value.producer()
+        found |= weights_of([maker]) if maker else {value}
     return found

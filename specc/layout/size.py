@@ -108,10 +108,7 @@ def symbols(size: Size) -> Iterator[Symbol]:
 
 
 def product(sizes: Iterable[Size]) -> Size:
-    total: Size = 1
-    for size in sizes:
-        total = total * size
-    return total
+    return math.prod(sizes)
 
 
 def is_static(shape: Iterable[Size]) -> bool:
@@ -140,7 +137,7 @@ def divide(dividend: Size, divisor: Size) -> Size:
 
 def is_integral(size: Size) -> bool:
     """Whether `size` is an integer whatever its symbols are."""
-    return all(coefficient.denominator == 1 for _, coefficient in terms(size))
+    return isinstance(size, int) or all(coefficient.denominator == 1 for _, coefficient in terms(size))
 
 
 def can_divide(divisor: Size, dividend: Size) -> bool:

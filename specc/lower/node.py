@@ -46,10 +46,9 @@ class LocalNode:
         self.node, self.rule, self.assignment = action.node, action.rule, action.assignment
         self._inputs: dict[int, str] = {}
         self._carried = {at: it.layout.partial for at, it in enumerate(action.operands) if it and it.layout.partial}
-        held = filter(None, action.operands + action.results) if self._carried else ()
-        self._is_wide = (self.rule.in_float32 and self.rule.is_shared(self.assignment)) or any(
-            tensors.dtype(it) != it.value.dtype for it in held
-        )
+        self._is_wide = self.rule.in_float32 and self.rule.is_shared(self.assignment)
+        if self._carried:
+            self._is_wide |= any(tensors.dtype(it) != it.value.dtype for it in action.operands + action.results if it)
 
     def run(self, names: Sequence[str]) -> Sequence[str | None]:
         """The results. They may have the `names` that they are to get."""
@@ -93,13 +92,14 @@ class LocalNode:
         return widened(value.dtype) if self._is_wide else value.dtype
 
     def _as_it_is(self, names: Sequence[str]) -> Sequence[str]:
-        node, inputs = self.node, [self.input(index) for index in range(len(self.node.reads))]
-        outer = dict(zip(node.captured, inputs[len(node.inputs) :], strict=True)) if node.captured else None
+        node, inputs = self.node, list(map(self.input, range(len(self.action.operands))))
+        own = len(node.inputs)
+        outer = dict(zip(node.captured, inputs[own:], strict=True)) if node.subgraphs else None
         self.emit.proto.node.add(
             op_type=node.op,
             domain=node.domain or None,
             name=self.emit.node_name(node.name),
-            input=inputs[: len(node.inputs)],
+            input=inputs[:own],
             output=names,
             attribute=write_attributes(node, outer).values() if node.settings else None,
         )
@@ -135,9 +135,9 @@ class LocalNode:
 
     def _take(self, index: int, tensor: str | None) -> None:
         held = self.action.operands[index]
-        self._inputs[index] = (
-            self.emit.cast(tensor, self.tensors.dtype(held), self._working_type(held.value)) if tensor and held else ""
-        )
+        if tensor and held and self._is_wide:
+            tensor = self.emit.cast(tensor, self.tensors.dtype(held), widened(held.value.dtype))
+        self._inputs[index] = tensor or ""
 
     def dtype(self, index: int = 0) -> int:
         return self._working_type(self.node.input(index))

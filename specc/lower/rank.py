@@ -150,9 +150,9 @@ class _Kind:
         value, name = held.value, self.name(held)
         if held not in self.made:
             self.materialise(held)
-        if self.made[held] is None:
+        if (made_after := self.made[held]) is None:
             return None
-        if self.made[held] != self.emit.collectives and value.dtype and not value.constant:
+        if made_after != self.emit.collectives and value.dtype and not value.constant:
             self.emit.types[name] = self.dtype(held), self.shape(held)
         return name
 
@@ -217,8 +217,8 @@ class _Kind:
 
     def bind(self, held: ShardedValue, tensor: str | None, since: int) -> None:
         """Gives a tensor the name of `held`. It may be the result of a node from number `since` on."""
-        if tensor is not None and tensor != self.name(held):
-            self.emit.rename(tensor, self.name(held), since)
+        if tensor is not None and tensor != (name := self.name(held)):
+            self.emit.rename(tensor, name, since)
         self.note(held, is_empty=tensor is None)
 
     def compute(self, action: Compute) -> None:

@@ -168,8 +168,9 @@ class PlanCost:
         """Each rank's time in its segments."""
         alike = [self.cost_model.hardware.segment_seconds] * self.plan.stage_axis.size
         total = np.zeros(self.plan.mesh.devices)
+        uneven = set(filter(_is_uneven, set(self.plan.shardings.assignments.values())))
         for action, communication, stage, _, seconds in self.timeline:
-            if communication is None and isinstance(action, Compute) and _is_uneven(action.assignment):
+            if communication is None and isinstance(action, Compute) and action.assignment in uneven:
                 each = [
                     self.cost_model.compute(action.node, action.rule, action.assignment, r) for r in range(len(total))
                 ]
@@ -230,26 +231,27 @@ class PlanCost:
         last: dict[ShardedValue, int] = {}
         for position, action in enumerate(self.plan.actions):
             read, made = _operands_and_results(action)
-            for held in made:
+            for held in filter(None, made):
                 first.setdefault(held, position)
-            last.update((held, position) for held in read + made)
+            for held in filter(None, read + made):
+                last[held] = position
         last.update((held, len(self.plan.actions)) for held in self.plan.outputs)
         return [
             Lifetime(held, first.get(held, 0), position, self.piece_bytes(held.value, held.layout))
             for held, position in last.items()
-            if (held in first or not held.value.is_fixed) and held not in self._state
+            if (not held.value.is_fixed or held in first) and held not in self._state
         ]
 
     def live_bytes(self, rank: int) -> RankArray:
         """The bytes of the activations that the rank holds during each action."""
-        changes, stage = np.zeros(len(self.plan.actions) + 2), self.plan.stage_axis.coordinate(rank)
+        changes, stage = [0.0] * (len(self.plan.actions) + 2), self.plan.stage_axis.coordinate(rank)
         for held, first, last, longest in self.lifetimes:
             if held.stage == stage:
                 is_uneven = held.layout in self._uneven
                 size = self.piece_bytes(held.value, held.layout, rank) if is_uneven else longest
                 changes[first] += size
                 changes[last + 1] -= size
-        return changes.cumsum()
+        return np.cumsum(changes)
 
     def piece_bytes(self, value: Value, layout: Layout, rank: int = 0) -> float:
         """Returns what the rank holds of a value, which may be in a wider type while it is partial."""
@@ -264,7 +266,7 @@ class PlanCost:
     @cached_property
     def activations(self) -> RankArray:
         """The most that each rank has live at once. It is worked out once for ranks whose pieces are alike."""
-        uneven = {(held.layout, held.value.dims) for held, *_ in self.lifetimes if held.layout in self._uneven}
+        uneven = {(held.layout, held.value.dims) for held, _, _, _ in self.lifetimes if held.layout in self._uneven}
         kinds = [
             (self.plan.stage_axis.coordinate(rank), *(self.cost_model.counter.elements(*it, rank) for it in uneven))
             for rank in range(self.plan.mesh.devices)
@@ -307,7 +309,5 @@ def _is_uneven(layout: Layout) -> bool:
     return any(not cut.is_even for cuts in layout.dims for cut in cuts)
 
 
-def _operands_and_results(action: Action) -> tuple[list[ShardedValue], list[ShardedValue]]:
-    if isinstance(action, Compute):
-        return list(filter(None, action.operands)), list(filter(None, action.results))
-    return [action.source], [action.target]
+def _operands_and_results(action: Action) -> tuple[tuple[ShardedValue | None, ...], tuple[ShardedValue | None, ...]]:
+    return (action.operands, action.results) if isinstance(action, Compute) else ((action.source,), (action.target,))

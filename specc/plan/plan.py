@@ -1,7 +1,8 @@
 """The plan: everything that was decided, ready to be costed, explained or lowered."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -49,14 +50,16 @@ class Plan:
     marks_phases: bool = False  # in the ranks' graphs
     gap: float | None = None  # after a search: the share of its cost that a better plan might save
 
-    def holdings(self) -> Iterator[ShardedValue]:
-        """Every value in every layout that it has, in the order of the program. Some come more than once."""
+    def holdings(self) -> Sequence[ShardedValue]:
+        """Every value in every layout that it has, in the order of the program."""
+        return self._holdings
+
+    @cached_property
+    def _holdings(self) -> list[ShardedValue]:
+        found: list[ShardedValue | None] = []
         for action in self.actions:
-            if isinstance(action, Compute):
-                yield from filter(None, action.operands + action.results)
-            else:
-                yield from (action.source, action.target)
-        yield from self.outputs
+            found += action.operands + action.results if isinstance(action, Compute) else (action.source, action.target)
+        return list(dict.fromkeys(filter(None, (*found, *self.outputs))))
 
     @cached_property
     def communications(self) -> list[Communication]:
@@ -106,9 +109,11 @@ class Plan:
     def weight_bytes(self) -> RankArray:
         """What each rank stores."""
         devices, total = self.mesh.devices, np.zeros(self.mesh.devices)
-        weights = {held for held in self.holdings() if held.value.constant and held.value.known is None}
-        for value, layout, stage in weights - {each.target for each in self.actions if isinstance(each, Reshard)}:
-            share = held_elements(layout, value.dims, devices) * bits_of(value.dtype) / 8
+        made = {each.target for each in self.actions if isinstance(each, Reshard)}
+        stored = (it for it in self.holdings() if it.value.constant and it.value.known is None and it not in made)
+        alike = Counter((value.dims, value.dtype, layout, stage) for value, layout, stage in stored)
+        for (shape, dtype, layout, stage), count in alike.items():
+            share = count * held_elements(layout, shape, devices) * bits_of(dtype) / 8
             total += share * in_stage(self.stage_axis, stage, devices)
         return total
 

@@ -31,9 +31,9 @@ def _weights(plan: Plan, tp: Axis, user: Annotations) -> Iterator[str]:
     shardings = plan.shardings
     working = [node for node in plan.graph.nodes if not all(value.from_weights for value in node.results)]
     whole: dict[Value, Node] = {}
-    for node in (node for node in working if not user.constrains(node)):
+    for node in working:
         for index, value in enumerate(node.reads):
-            is_weight = value and is_stored_weight(value) and value.known is None
+            is_weight = value and value.known is None and is_stored_weight(value) and not user.constrains(node)
             if value and is_weight and not overlap(shardings.needed(node, index).axes, (tp,)):
                 whole.setdefault(value, node)
     size, total = (sum(value.nbytes for value in values) for values in (whole, weights_of(working)))

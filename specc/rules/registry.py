@@ -41,6 +41,6 @@ def _has_axes(node: Node) -> bool:
 
 def slots(node: Node, rule: Rule) -> Iterator[tuple[int, Value, Indexing]]:
     """The node's data operands and results, numbered along `reads + writes`."""
-    for slot, (value, tensor) in enumerate(zip(node.reads + node.writes, rule.operands + rule.results, strict=True)):
+    for slot, (value, tensor) in enumerate(zip(node.reads + node.writes, rule.tensors, strict=True)):
         if value and tensor:
             yield slot, value, tensor

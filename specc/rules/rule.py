@@ -127,11 +127,16 @@ class Rule:
     broadcasts: bool = False  # an operand's length of 1 stands for any
     is_fallback: bool = False  # the operator has no rule, or none for these shapes
 
-    @property
+    @cached_property
+    def tensors(self) -> tuple[Indexing | None, ...]:
+        """The operands and then the results. A position in these is called a slot."""
+        return self.operands + self.results
+
+    @cached_property
     def sizes(self) -> Shape:
         return tuple(loop.size for loop in self.loops)
 
-    @property
+    @cached_property
     def unsplit(self) -> Layout:
         return Layout.replicated(len(self.loops))
 
@@ -140,6 +145,10 @@ class Rule:
         """The loop over the rows of a table that the node indexes."""
         is_indexed = (it.in_blocks and it.kind in (Kind.REDUCED, Kind.SHARED) for it in self.loops)
         return next((index for index, found in enumerate(is_indexed) if found and index != self.experts), None)
+
+    @cached_property
+    def has_windows(self) -> bool:
+        return any(loop.window for loop in self.loops)
 
     @cached_property
     def only_if_annotated(self) -> frozenset[int]:
@@ -166,12 +175,13 @@ class Rule:
             yield loop, offset
             offset = offset * self.loops[loop].size
 
+    @lru_cache(maxsize=16384)  # noqa: B019 - repeated layers share their rules
     def place_in(self, tensor: Indexing, loop: int, outer: Size) -> tuple[int, Size] | None:
         """The dimension that has a factor of the loop, and the factor's `outer` there."""
         places = ((dim, on, offset) for dim, loops in enumerate(tensor.dims) for on, offset in self.offsets(loops))
         return next(((dim, offset * outer) for dim, on, offset in places if on == loop), None)
 
-    @lru_cache(maxsize=16384)  # noqa: B019 - repeated layers share their rules
+    @lru_cache(maxsize=16384)  # noqa: B019
     def lift(self, tensor: Indexing, layout: Layout) -> Layout:
         """As much of a tensor's layout as falls on single loops, as a layout over the loops."""
         placed: list[Placed] = []
@@ -208,6 +218,14 @@ class Rule:
                     placed += [(position, cut._replace(outer=cut.outer * offset)) for cut in cuts]
         return Layout.of(len(tensor.dims), placed)
 
+    @lru_cache(maxsize=16384)  # noqa: B019
+    def layouts(self, assignment: Layout) -> tuple[Layout | None, ...]:
+        """The layout that an assignment gives each of `tensors`. A result's is partial over the reduced loops."""
+        operands = [tensor and self.layout(tensor, assignment) for tensor in self.operands]
+        axes = self.reduced_axes(assignment)
+        results = [tensor and self.layout(tensor, assignment).pending(self.reduction, axes) for tensor in self.results]
+        return (*operands, *results)
+
     def with_cut(self, assignment: Layout, placed: Placed) -> Layout | None:
         """The assignment with one more cut, if the node can work so."""
         grown = assignment.with_cut(placed, self.sizes)
@@ -226,7 +244,7 @@ class Rule:
 
         A result's layout never makes a node communicate.
         """
-        tensor = (self.operands + self.results)[slot]
+        tensor = self.tensors[slot]
         assert tensor
         kinds = kinds if slot < len(self.operands) else FREE_ONLY
         return self.extended(assignment, self.lift(tensor, layout), kinds, closed | self.only_if_annotated)
@@ -251,9 +269,11 @@ class Rule:
     def axes(self, assignment: Layout, loops: Sequence[int]) -> Axes:
         return tuple(axis for loop in loops for cut in assignment.dims[loop] for axis in cut.axes)
 
+    @lru_cache(maxsize=16384)  # noqa: B019
     def reduced_axes(self, assignment: Layout) -> Axes:
         return self.axes(assignment, [index for index, loop in enumerate(self.loops) if loop.kind is Kind.REDUCED])
 
+    @lru_cache(maxsize=16384)  # noqa: B019
     def exchange_axes(self, exchange: Exchange, assignment: Layout) -> Axes:
         own = exchange.tensor.loops
         return self.axes(assignment, [index for index in range(len(self.loops)) if index not in own])

@@ -25,7 +25,7 @@ class _Extent(NamedTuple):
     dense_bytes: int = 0
 
 
-_ONE_NODE = _Extent(1)
+_NOTHING, _ONE_NODE = _Extent(), _Extent(1)
 
 
 def functions_of(model: onnx.ModelProto) -> dict[FunctionKey, onnx.FunctionProto]:
@@ -90,12 +90,13 @@ class _Walk:
         return _total([*map(_sparse, graph.sparse_initializer), *(self.node(n, depth, nesting) for n in graph.node)])
 
     def node(self, node: onnx.NodeProto, depth: int, nesting: int) -> _Extent:
-        _check_text(node.name, *(key := callee(node)), *node.input, *node.output, entries=node.metadata_props)
-        if not node.attribute and key not in self.functions:
-            return _ONE_NODE
-        held = self.attributes(node.attribute, f'node "{node.name}" ({node.op_type})', depth, nesting)
+        key, attributes = callee(node), node.attribute[:]
+        _check_text(node.name, *key, *node.input[:], *node.output[:], entries=node.metadata_props)
+        held = _NOTHING
+        if attributes:
+            held = self.attributes(attributes, f'node "{node.name}" ({node.op_type})', depth, nesting)
         if key not in self.functions:
-            return _Extent(held.nodes + 1, *held[1:])
+            return _ONE_NODE if held == _NOTHING else _Extent(held.nodes + 1, *held[1:])
         function, body = self.functions[key], self.function(key, depth + 1)
         if len(node.input) > len(function.input) or len(node.output) > len(function.output):
             raise SpeccError(f'node "{node.name}" has more operands or results than the function "{function.name}"')
@@ -133,16 +134,18 @@ class _Walk:
                 check_tensor(attribute.t)
             if attribute.type == AttributeProto.SPARSE_TENSOR and not attribute.ref_attr_name:
                 parts.append(_sparse(attribute.sparse_tensor))
-            for graph in (attribute.g, *attribute.graphs) if attribute.HasField("g") else attribute.graphs:
+            for graph in (attribute.g, *attribute.graphs) if attribute.HasField("g") else attribute.graphs[:]:
                 _check_depth(depth + 1)
                 inner = self.graph(graph, depth + 1, nesting + 1)
                 parts.append(inner._replace(depth=inner.depth + 1))
-        return _total(parts)
+        return _total(parts) if parts else _NOTHING
 
 
-def _check_text(*names: object, entries: Iterable[onnx.StringStringEntryProto] = ()) -> None:
+def _check_text(*names: object, entries: Sequence[onnx.StringStringEntryProto] = ()) -> None:
     """ONNX's own classes hand out as bytes what is not UTF-8."""
-    if bytes in map(type, names) or any(bytes in map(type, (entry.key, entry.value)) for entry in entries):
+    for entry in entries[:]:
+        names += (entry.key, entry.value)
+    if bytes in map(type, names):
         raise SpeccError("this is not an ONNX model, or it is damaged: a name in it is not UTF-8")
 
 
@@ -152,7 +155,7 @@ def _check_depth(depth: int) -> None:
 
 
 def _total(parts: Iterable[_Extent]) -> _Extent:
-    nodes, depths, copied, dense = zip(_Extent(), *parts, strict=True)
+    nodes, depths, copied, dense = zip(_NOTHING, *parts, strict=True)
     return _Extent(sum(nodes), max(depths), sum(copied), sum(dense))
 
 

@@ -1,4 +1,8 @@
-"""Walking over protos, for the code that handles files and no graph."""
+"""Walking over protos, for the code that handles files and no graph.
+
+Protobuf ends each loop over a repeated field by raising an exception, which takes longer than a short loop itself.
+So the code that visits every node loops over a slice of the field, which is a list.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 
@@ -6,18 +10,19 @@ import onnx
 
 
 def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
-    for attribute in node.attribute:
+    for attribute in node.attribute[:]:
         if attribute.type == onnx.AttributeProto.GRAPH:
             yield attribute.g
-        yield from attribute.graphs
+        yield from attribute.graphs[:]
 
 
 def all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
     """The nodes, and those of their subgraphs."""
     for node in nodes:
         yield node
-        for graph in subgraphs(node):
-            yield from all_nodes(graph.node)
+        if node.attribute:
+            for graph in subgraphs(node):
+                yield from all_nodes(graph.node)
 
 
 def every_node(model: onnx.ModelProto) -> list[onnx.NodeProto]:

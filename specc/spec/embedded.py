@@ -87,6 +87,8 @@ def _read_by_hand(source: Source, faults: SpecFaults) -> pb.Spec:
             spec.devices = devices
     place = f"{source.place}: {STRATEGY_KEY}"
     for index, node in enumerate(source.proto.graph.node):
+        if not node.metadata_props:
+            continue
         with faults.collect():
             if (text := _lookup(node.metadata_props, STRATEGY_KEY, place)) is not None:
                 name = node_name(node, index)
@@ -102,7 +104,8 @@ def _read_by_hand(source: Source, faults: SpecFaults) -> pb.Spec:
 def nested_nodes(model: onnx.ModelProto) -> Iterable[onnx.NodeProto]:
     """The nodes of functions and subgraphs."""
     yield from all_nodes(node for function in model.functions for node in function.node)
-    yield from all_nodes(inner for node in model.graph.node for graph in subgraphs(node) for inner in graph.node)
+    bodies = (graph for node in model.graph.node if node.attribute for graph in subgraphs(node))
+    yield from all_nodes(inner for graph in bodies for inner in graph.node)
 
 
 def _lookup(entries: Iterable[onnx.StringStringEntryProto], key: str, place: str) -> str | None:

@@ -80,7 +80,7 @@ def warn_of_idle_ranks(plan: Plan, presets: Presets) -> None:
     mesh, source = plan.mesh, plan.graph.source
     if mesh.devices == 1 or source.is_traced or source.is_trained:
         return
-    layouts = [*plan.shardings.assignments.values(), *(pin.layout for pin in plan.shardings.pins.values())]
+    layouts = {*plan.shardings.assignments.values(), *(pin.layout for pin in plan.shardings.pins.values())}
     used = {axis for layout in layouts for axis in layout.axes} | {plan.stage_axis}
     named = {name: axis for name, axis in mesh.axes.items() if name in PRESET_AXES and axis.size > 1}
     idle = [name for name, axis in named.items() if all(map(axis.is_independent_of, used))]

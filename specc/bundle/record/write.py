@@ -1,7 +1,7 @@
 """Writing the record of a plan that a bundle keeps. `read` restores it."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import xxhash
@@ -39,7 +39,7 @@ def _without_folder(place: str) -> str:
 
 
 def _values_in_use(graph: Graph) -> Iterable[Value]:
-    touched = (value for node in graph.nodes for value in (*node.reads, *node.writes) if value)
+    touched = [value for node in graph.nodes for value in node.reads + node.writes if value]
     return dict.fromkeys([*graph.inputs, *touched, *graph.outputs, *gradients_of(graph).values()])
 
 
@@ -63,6 +63,7 @@ class _Recorder:
             lambda cause: PlanCause(place=_without_folder(cause[0]), axes=[axis._asdict() for axis in cause[1]]),
         )
         self.values = {value: index for index, value in enumerate(_values_in_use(plan.graph))}
+        self.positions = plan.graph.position
 
     def record_all(self, names: LocalNames) -> PlanRecord:
         plan, record = self.plan, self.record
@@ -87,7 +88,7 @@ class _Recorder:
         return record
 
     def add_holdings(self, names: LocalNames) -> None:
-        for value, layout, stage in dict.fromkeys(self.plan.holdings()):
+        for value, layout, stage in self.plan.holdings():
             if value.known is None and value.dtype:
                 node = value.producer()
                 self.record.holdings.add(
@@ -108,7 +109,7 @@ class _Recorder:
             is_known=value.known is not None,
             from_weights=value.from_weights,
         )
-        self.add_reasons(value, stored.reasons)
+        self.add_reasons(value, stored, self.positions)
         if pinned := self.plan.shardings.pinned(value):
             pin, layouts = self.plan.shardings.pins[value], self.tables.layouts
             stored.pin.cause = self.causes[pin.place, pin.layout.axes]
@@ -117,26 +118,25 @@ class _Recorder:
 
     def add_node(self, action: Compute) -> None:
         node = action.node
-        layouts = tuple(self.tables.layouts[held.layout] for held in action.operands + action.results if held)
+        layouts = tuple([self.tables.layouts[held.layout] for held in action.operands + action.results if held])
         carried = self.plan.shardings.carried.get(node, ())
         form = _Form(node.op, node.domain, node.opset, action.rule, action.assignment, layouts, carried)
         stored = self.record.nodes.add(
             name=node.name,
             path=node.path,
-            attributes=_attributes(node),
+            attributes=_attributes(node) if node.attrs else "",
             form=self.forms[form],
             operands=self.numbers(node.reads),
             results=self.numbers(node.writes),
         )
-        self.add_reasons(node, stored.reasons)
+        self.add_reasons(node, stored, self.values)
 
-    def add_reasons(self, subject: Node | Value, field: Any) -> None:
-        positions: dict[Any, int] = self.values if isinstance(subject, Node) else self.plan.graph.position
-        for reason in self.plan.reasons.get(subject, ()):
-            field.add(cause=self.causes[reason.place, reason.axes], neighbour=positions.get(reason.neighbour))
+    def add_reasons(self, subject: Node | Value, stored: Any, neighbours: Mapping[Any, int]) -> None:
+        for place, axes, neighbour in self.plan.reasons.get(subject, ()):
+            stored.reasons.add(cause=self.causes[place, axes], neighbour=neighbours.get(neighbour))
 
     def add_action(self, action: Action) -> None:
-        positions, layouts = self.plan.graph.position, self.tables.layouts
+        positions, layouts = self.positions, self.tables.layouts
         if isinstance(action, Compute):
             self.record.actions.add(node=positions[action.node], stage=action.stage)
             return

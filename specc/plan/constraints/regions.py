@@ -8,8 +8,10 @@ import math
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import lru_cache
+from itertools import starmap
 
-from specc.ir.graph import Node, Value, made_by, producers
+from specc.ir.graph import Node, Value, made_by
 from specc.ir.schema import REARRANGING, UNARY
 from specc.layout.size import Size, is_integral, quotient
 from specc.rules import Rules, slots
@@ -66,7 +68,7 @@ def _follow(start: Node, loop: int, outer: Size, size: int, rules: Rules) -> Reg
 
     def reach(node: Node, slot: int, found: _Place) -> bool:
         rule = rules[node]
-        there = _in_loops(rule, (rule.operands + rule.results)[slot], *found, size)
+        there = _in_loops(rule, rule.tensors[slot], *found, size)
         # A producer that cannot split the factor is no obstacle: its result is sliced, for free.
         is_reader = slot < len(rule.operands)
         if there and (is_reader or rule.loops[there[0]].kind is Kind.FREE):
@@ -82,15 +84,14 @@ def _follow(start: Node, loop: int, outer: Size, size: int, rules: Rules) -> Reg
         is_new = node not in region.places
         if not _enter(region, node, place, rules) or (region.has_norm and len(region.ends) > 1):
             return None
-        for _, value, tensor in slots(node, rules[node]) if is_new else ():
+        for slot, value, tensor in slots(node, rules[node]) if is_new else ():
             if value in seen or value.is_fixed or (found := rules[node].place_in(tensor, *place)) is None:
                 continue
             seen.add(value)
-            steps = [(reader, operand, found) for reader, operand in value.uses()]
-            steps += [(maker, maker.slot(value), found) for maker in producers([value])]
+            steps = [(*other, found) for other in value.slots() if other != (node, slot)]
             if is_regrouped(value):
                 last += steps
-            elif not all(reach(*step) for step in steps):
+            elif not all(starmap(reach, steps)):
                 return None
     return region if region.ends or not region.has_norm else None
 
@@ -101,12 +102,13 @@ def is_regrouped(value: Value) -> bool:
     Linear attention's values are, where they outnumber its keys. The state's channels are then no product with the key
     heads as a factor. So the convolution splits each run of channels alike, and the ranks exchange this part after it.
     """
-    if (split := made_by(value, "Split")) is None or value.nbytes == min(part.nbytes for part in split.results):
+    if (split := made_by(value, "Split")) is None:
         return False
     source = split.input()
     while (maker := source.producer()) and (maker.op in UNARY or maker.op in REARRANGING):
         source = maker.input()
-    return maker is not None and maker.op == "CausalConvWithState"
+    is_convolved = maker is not None and maker.op == "CausalConvWithState"
+    return is_convolved and value.nbytes > min(part.nbytes for part in split.results)
 
 
 def _enter(region: Region, node: Node, place: _Place, rules: Rules) -> bool:
@@ -139,6 +141,7 @@ def _is_inner_norm(node: Node, loop: int, rules: Rules) -> bool:
     return maker is not None
 
 
+@lru_cache(maxsize=4096)
 def _in_loops(rule: Rule, tensor: Indexing | None, dim: int, outer: Size, size: int) -> _Place | None:
     for loop, offset in rule.offsets(tensor.dims[dim]) if tensor else ():
         within = quotient(outer, offset)

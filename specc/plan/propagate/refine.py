@@ -38,11 +38,11 @@ def refine(
 
 
 def _has_conflict(node: Node, shardings: Shardings) -> bool:
-    rule, assignment = shardings.rules[node], shardings.assignments[node]
-    return any(
-        value in shardings.hints and not rule.layout(tensor, assignment).covers(shardings.hints[value])
-        for _, value, tensor in slots(node, rule)
-    )
+    layouts = shardings.rules[node].layouts(shardings.assignments[node])
+    for layout, hint in zip(layouts, map(shardings.hints.get, node.reads + node.writes), strict=True):  # type: ignore[arg-type]
+        if layout and hint and layout != hint and not layout.resolved.covers(hint):
+            return True
+    return False
 
 
 def _candidates(

@@ -44,10 +44,11 @@ class Shardings:
 
     def needed(self, node: Node, operand: int) -> Layout:
         """The layout that a node reads an operand in."""
-        rule, value = self.rules[node], node.reads[operand]
-        assert value is not None
-        tensor = rule.operands[operand]
-        layout = rule.layout(tensor, self.assignments[node]) if tensor else Layout.replicated(value.rank)
+        layout = self.rules[node].layouts(self.assignments[node])[operand]
+        if layout is None:
+            value = node.reads[operand]
+            assert value is not None
+            layout = Layout.replicated(value.rank)
         return layout.pending(*self._pending[node]) if operand in self.carried.get(node, ()) else layout
 
     def wanted(self, value: Value) -> list[Layout]:
@@ -59,11 +60,10 @@ class Shardings:
         node = value.producer()
         if node is None:
             return self._given(value)
-        rule, assignment = self.rules[node], self.assignments[node]
-        tensor = rule.results[node.writes.index(value)]
-        if tensor is None:
+        rule = self.rules[node]
+        layout = rule.layouts(self.assignments[node])[len(rule.operands) + node.writes.index(value)]
+        if layout is None:
             return Layout.replicated(value.rank)
-        layout = rule.layout(tensor, assignment).pending(rule.reduction, rule.reduced_axes(assignment))
         return layout.pending(*self._pending[node]) if node in self._pending else layout
 
     def partial_dtype(self, value: Value) -> int:

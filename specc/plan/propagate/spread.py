@@ -65,29 +65,25 @@ class _Propagation:
     def set_hint(self, value: Value, layout: Layout, reasons: list[Reason], sender: Node | None = None) -> None:
         self.found.hints[value] = layout
         self.note(value, reasons)
-        touching = list(value.uses())
-        if (producer := value.producer()) and producer in self.rules:
-            touching.append((producer, producer.slot(value)))  # type: ignore[arg-type]
         last = (_REGROUPED,) if is_regrouped(value) else ()
-        for node, slot in touching:
-            rule = self.rules[node]
-            if node is not sender and (tensor := (rule.operands + rule.results)[slot]):
-                for turn in last or _turns(rule, tensor, is_operand=slot < len(rule.operands)):
-                    # Of two offers to one node, the larger tensor's is taken first.
-                    heapq.heappush(self.offers, (turn, self.graph.position[node], -value.nbytes, slot))
+        for node, slot in value.slots():
+            rule = self.rules.get(node)
+            if rule and node is not sender and (tensor := rule.tensors[slot]):
+                # Of two offers to one node, the larger tensor's is taken first.
+                position, size = self.graph.position[node], value.nbytes
+                for turn in last or _turns(rule, tensor, slot < len(rule.operands)):
+                    heapq.heappush(self.offers, (turn, position, -size, slot))
 
     def note(self, subject: Node | Value, reasons: list[Reason]) -> None:
-        known = self.found.reasons.setdefault(subject, [])
-        known += [reason for reason in reasons if all(reason[:2] != other[:2] for other in known)]
+        if known := self.found.reasons.get(subject):
+            known += [reason for reason in reasons if all(reason[:2] != other[:2] for other in known)]
+        else:
+            self.found.reasons[subject] = reasons
 
     def passed_on(self, neighbour: Node | Value, before: Layout, after: Layout) -> list[Reason]:
         """The neighbour's reasons for the cuts that were just added."""
-        added = [axis for _, cut in compare(before, after).added for axis in cut.axes]
-        return [
-            Reason(place, axes, neighbour)
-            for place, axes, _ in self.found.reasons[neighbour]
-            if not all(axis.is_independent_of(other) for axis in axes for other in added)
-        ]
+        reasons = self.found.reasons[neighbour]
+        return [Reason(place, axes, neighbour) for place, axes, _ in reasons if _adds_cut_over(axes, before, after)]
 
     def consider(self, node: Node, slot: int, turn: int) -> None:
         value = (node.reads + node.writes)[slot]
@@ -105,9 +101,12 @@ class _Propagation:
     def spread(self, node: Node) -> None:
         rule, assignment = self.rules[node], self.found.assignments[node]
         for slot, value, tensor in slots(node, rule):
-            pin, wanted = self.pins.get(value), rule.layout(tensor, assignment)
+            pin = self.pins.get(value)
+            if pin is None and value.is_fixed:
+                continue
+            wanted = rule.layout(tensor, assignment)
             hint = self.found.hints.get(value) or Layout.replicated(value.rank)
-            if wanted == hint or (value.is_fixed and pin is None):
+            if wanted == hint:
                 continue
 
             def accept(placed: Placed, value: Value = value, is_result: bool = slot >= len(rule.operands)) -> bool:
@@ -157,6 +156,12 @@ class _Propagation:
             if (pin := self.pins.get(value)) and any(dim not in pin.open for dim, _ in compare(pin.layout, made).added):
                 return None
         return [(value, made) for value, made in results if not made.is_replicated]
+
+
+@lru_cache(maxsize=4096)
+def _adds_cut_over(axes: Axes, before: Layout, after: Layout) -> bool:
+    added = [axis for _, cut in compare(before, after).added for axis in cut.axes]
+    return not all(axis.is_independent_of(other) for axis in axes for other in added)
 
 
 @lru_cache(maxsize=4096)

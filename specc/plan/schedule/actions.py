@@ -121,7 +121,9 @@ def inner_steps(node: Node, rule: Rule, assignment: Layout) -> Iterator[tuple[Sh
 
 def halo(rule: Rule, assignment: Layout) -> Redistribution | None:
     """What brings each rank the stretch of the first operand that its windows cover."""
-    if not any(loop.window and cuts for loop, cuts in zip(rule.loops, assignment.dims, strict=True)):
+    if not rule.has_windows or not any(
+        it.window and cuts for it, cuts in zip(rule.loops, assignment.dims, strict=True)
+    ):
         return None
     image = rule.operands[0]
     assert image is not None

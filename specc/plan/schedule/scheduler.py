@@ -95,18 +95,14 @@ class _Scheduler:
     def compute(self, node: Node, stage: int) -> None:
         if stage:
             self.bring_lengths(node.operands, stage, node)
-        operands = tuple(
-            self.fetch(value, self.shardings.needed(node, index), stage, node) if value else None
+        shardings = self.shardings
+        operands = [
+            self.fetch(value, shardings.needed(node, index), stage, node) if value else None
             for index, value in enumerate(node.reads)
-        )
-        results = tuple(
-            ShardedValue(value, self.shardings.made(value), stage) if value else None for value in node.writes
-        )
-        self.actions.append(
-            Compute(
-                node, self.shardings.rules[node], self.shardings.assignments[node], stage, operands, results, self.phase
-            )
-        )
+        ]
+        results = [ShardedValue(value, shardings.made(value), stage) if value else None for value in node.writes]
+        rule, assignment = shardings.rules[node], shardings.assignments[node]
+        self.actions.append(Compute(node, rule, assignment, stage, tuple(operands), tuple(results), self.phase))
         for held in filter(None, results):
             self.hold(held)
 

@@ -40,7 +40,7 @@ class PageRows:
         self._candidates: dict[object, int] = {}
         self._repeats, self._mirrors = repeats(self.plan), mirror_data(self.plan)
 
-        for held in dict.fromkeys(self.plan.holdings()):
+        for held in self.plan.holdings():
             if self.plan.inputs.get(held.value) == held.layout:
                 self._add({"op": "input", "name": held.value.name}, INPUTS, held.stage, [], [held])
         for _, spans in itertools.groupby(price.timeline, lambda span: id(span.action)):

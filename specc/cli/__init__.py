@@ -54,6 +54,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     args = build_parser().parse_args(arguments)
     args.command_line = list(sys.argv[1:] if arguments is None else arguments)  # to start ranks with
+    args.owns_process = arguments is None
     try:
         with warnings.catch_warnings(), warning_once(), handling(heeded(ENDING), interrupt):
             warnings.simplefilter("always", SpeccWarning)

@@ -1,6 +1,7 @@
 """Write a bundle: one ONNX graph for each rank, with its share of the weights."""
 
 import argparse
+import gc
 
 from specc.cli.options import add_emit_spec, add_json, add_model, add_plan, add_tokenizer, plan_options, print_result
 
@@ -17,6 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    if args.owns_process and not args.verify:
+        gc.disable()  # the graph and the plan are needed until the process ends, so a collection would free nothing
     from specc.api.compile import compile
 
     done = compile(

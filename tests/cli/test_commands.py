@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import numpy as np
 import onnx
@@ -98,3 +99,15 @@ def test_help_imports_nothing_heavy():
     code = "import sys, specc.cli; specc.cli.build_parser(); print(*sorted(sys.modules))"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert {"numpy", "onnx", "onnxruntime", "rich", "yaml", "google"}.isdisjoint(loaded)
+
+
+def test_compile_stops_the_cycle_collector_only_in_its_own_process_and_without_verify(capsys, monkeypatch):
+    monkeypatch.setattr("specc.cli.compile.gc", collector := Mock())
+    line = "compile model.onnx --tp 2 -o out"
+    assert run(capsys, line)[0] == 0
+    monkeypatch.setattr(sys, "argv", ["specc", *line.split(), "--verify"])
+    assert main() == 0
+    collector.disable.assert_not_called()
+    monkeypatch.setattr(sys, "argv", ["specc", *line.split()])
+    assert main() == 0
+    collector.disable.assert_called_once()

@@ -1,64 +1,100 @@
-"""CPU time to compile, beside XLA's, and how it grows with layers and ranks.
+"""The CPU time of the command `specc compile`, beside XLA's, and how it grows with layers and ranks.
 
-Imports and the copying of weights are left out on both sides, and so is JAX's tracing. XLA's time includes generating
-machine code, which specc leaves to onnxruntime or ATC. Each of specc's figures is the least of five new processes.
+Each of specc's figures is the user and system time of the whole process, less that of the same command on one layer.
+The subtraction removes Python's start and the imports, which are given apart. All the rest counts: reading, planning,
+warnings, lowering, the report, the exit, and the hashing, slicing and writing of the weights. Each time is the least
+of several runs.
+
+The time for the weights follows their size, so the stack is compiled at two widths. At 64 it has GPT-2's graph with
+small weights. At 768 it has GPT-2's weights too, and most of the time goes to copying them. The weights are zeros in
+a sparse file, so no disk is read.
+
+XLA's figure is for a width of 768, and is also the least of several runs. It leaves out imports and JAX's tracing,
+and XLA reads and writes no weights. It includes generating machine code, which specc leaves to onnxruntime or ATC.
 `PEER_PYTHON` names an interpreter that has JAX, if this one does not.
 """
 
 import json
 import os
+import resource
 import subprocess
 import sys
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
 from pathlib import Path
+from typing import NamedTuple
 
 import stacks
 
-TURNS = 5
+import specc
+
+SPECC = [sys.executable, "-m", "specc"]
+TURNS, LONG_TURNS = 7, 2  # for runs of about a second, and for longer ones
 
 
-def compile_once(path: Path, options: dict) -> tuple[float, int]:
-    from specc.api.planning import make_plan
-    from specc.bundle.write import write_graphs
+class Timing(NamedTuple):
+    seconds: float  # beyond those of one layer
+    one_layer: float
+    weights: str
 
+
+def children_seconds() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
+def command_seconds(model: Path, tp: int) -> float:
     with tempfile.TemporaryDirectory() as folder:
-        start = time.process_time()
-        plan = make_plan(path, **options)
-        write_graphs(plan, lambda name, data: Path(folder, name).write_bytes(data))
-        return time.process_time() - start, len(plan.communications)
+        command = [*SPECC, "compile", model, "--tp", str(tp), "-o", Path(folder, "bundle")]
+        before = children_seconds()
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+        return children_seconds() - before
 
 
-def measure(path: Path, **options) -> tuple[float, int]:
-    with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
-        return min(pool.map(compile_once, [path] * TURNS, [options] * TURNS))
+def measure(layers: int, tp: int, turns: int, width: int = 64, heads: int = 4) -> Timing:
+    """Times the stack and its first layer in turn, so that a change in the machine's speed reaches both."""
+    with tempfile.TemporaryDirectory() as folder:
+        one, whole = (stacks.gpt2(Path(folder, f"{n}.onnx"), n, width=width, heads=heads) for n in (1, layers))
+        runs = [(command_seconds(one, tp), command_seconds(whole, tp)) for _ in range(turns)]
+        megabytes = whole.with_suffix(".onnx.data").stat().st_size / 1e6
+    one_layer, all_layers = map(min, zip(*runs, strict=True))
+    return Timing(all_layers - one_layer, one_layer, f"{megabytes:,.0f} MB")
+
+
+def measure_xla(layers: int, tp: int) -> dict:
+    peer = [os.environ.get("PEER_PYTHON", sys.executable), Path(__file__).with_name("xla.py"), str(layers), str(tp)]
+    runs = (json.loads(subprocess.run(peer, check=True, stdout=subprocess.PIPE).stdout) for _ in range(LONG_TURNS))
+    return min(runs, key=lambda run: run["seconds"])
+
+
+def count_collectives(layers: int, tp: int) -> int:
+    with tempfile.TemporaryDirectory() as folder:
+        return len(specc.check(stacks.gpt2(Path(folder, "stack.onnx"), layers), tp=tp).collectives)
 
 
 def help_seconds() -> float:
     start = time.perf_counter()
-    subprocess.run([sys.executable, "-m", "specc", "--help"], check=True, capture_output=True)
+    subprocess.run([*SPECC, "--help"], check=True, capture_output=True)
     return time.perf_counter() - start
 
 
 def main() -> None:
-    peer = [os.environ.get("PEER_PYTHON", sys.executable), Path(__file__).with_name("xla.py"), "48", "4"]
-    xla = json.loads(subprocess.run(peer, check=True, stdout=subprocess.PIPE).stdout)
-    with tempfile.TemporaryDirectory() as folder:
-        base, collectives = measure(stacks.gpt2(Path(folder, "48.onnx"), 48), tp=4)
-        deep, _ = measure(stacks.gpt2(Path(folder, "480.onnx"), 480), tp=4)
-        wide = stacks.gpt2(Path(folder, "wide.onnx"), 48, width=4096, heads=256)
-        few, many = (measure(wide, tp=tp)[0] for tp in (8, 256))
+    xla = measure_xla(48, 4)
+    narrow = measure(48, 4, TURNS)
+    full = measure(48, 4, LONG_TURNS, width=768, heads=12)
+    deep = measure(480, 4, LONG_TURNS)
+    few, many = (measure(48, tp, LONG_TURNS, width=256, heads=256) for tp in (8, 256))
     rows = [
-        (f"48 layers at tp=4, against XLA (JAX {xla['version']})", base, xla["seconds"]),
-        ("480 layers, against 48", deep, base),
-        ("256 ranks, against 8", many, few),
+        (f"48 layers of width 64 at tp=4, against XLA (JAX {xla['version']})", narrow, xla["seconds"]),
+        ("48 layers of width 768 at tp=4, against XLA", full, xla["seconds"]),
+        ("480 layers of width 64, against 48", deep, narrow.seconds),
+        ("256 ranks at width 256, against 8", many, few.seconds),
     ]
-    print("| Compile time | Seconds | Against | Ratio |\n|---|---|---|---|")
-    for label, seconds, against in rows:
-        print(f"| {label} | {seconds:.2f} | {against:.2f} | {seconds / against:.2f} |")
-    print(f"\nCollectives in 48 layers: {collectives}; XLA {xla['collectives']}")
+    print("| Compile time | Weights copied | Seconds | Against | Ratio |\n|---|---|---|---|---|")
+    for label, (seconds, _, weights), against in rows:
+        print(f"| {label} | {weights} | {seconds:.2f} | {against:.2f} | {seconds / against:.3f} |")
+    print(f"\nThe command on one layer of width 64, which is subtracted: {narrow.one_layer:.2f} s")
+    print(f"Collectives in 48 layers: {count_collectives(48, 4)}; XLA {xla['collectives']}")
     print(f"specc --help: {min(help_seconds() for _ in range(TURNS)):.2f} s")
 
 

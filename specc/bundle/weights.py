@@ -16,7 +16,8 @@ from specc.schemas.bundle_pb2 import WeightFile
 from specc.source.constant import Array, to_bytes
 
 _WRITERS = 2
-_BATCH_BYTES = 1 << 20
+_WRITE_BYTES = 256 << 10  # that are worth opening a file for
+_LARGEST_BATCH = 16 << 20
 
 
 class _Block(NamedTuple):
@@ -68,7 +69,8 @@ def write_weights(weight_groups: WeightGroups, folder: Path) -> list[WeightFile]
 def _write_group(group: WeightGroup, folder: Path, pool: Executor, advance: Callable[[float], None]) -> list[_File]:
     files = [_File(folder / group.file(rank), rank) for rank in group.holders()]
     writes: Iterable[None] = ()
-    for batch in _batches(group.slots):  # each is read while the one before is written
+    batch_bytes = min(_WRITE_BYTES * len(files), _LARGEST_BATCH)
+    for batch in _batches(group.slots, batch_bytes):  # each is read while the one before is written
         list(writes)
         writes = pool.map(partial(_File.append, batch=batch), files)
         advance(sum(block.rows.nbytes for block in batch))
@@ -76,7 +78,7 @@ def _write_group(group: WeightGroup, folder: Path, pool: Executor, advance: Call
     return files
 
 
-def _batches(slots: Iterable[WeightSlot]) -> Iterator[list[_Block]]:
+def _batches(slots: Iterable[WeightSlot], batch_bytes: int) -> Iterator[list[_Block]]:
     """Groups the weights' blocks, since a small one takes less time to write than to hand to a thread."""
     batch: list[_Block] = []
     size = 0
@@ -84,7 +86,7 @@ def _batches(slots: Iterable[WeightSlot]) -> Iterator[list[_Block]]:
         for first_row, rows in slot.constant.blocks():
             batch.append(_Block(slot, first_row, rows))
             size += rows.nbytes
-            if size >= _BATCH_BYTES:
+            if size >= batch_bytes:
                 yield batch
                 batch, size = [], 0
     if batch:

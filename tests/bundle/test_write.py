@@ -110,3 +110,13 @@ def test_what_a_killed_run_left_is_cleared(tmp_path):
     specc.compile(gpt2(), tmp_path / "out", tp=2)
     assert [path.name for path in tmp_path.iterdir()] == ["out"]
     assert not (tmp_path / "out" / "rank9.onnx").exists()
+
+
+@pytest.mark.filterwarnings("ignore:.*split unevenly")
+def test_the_size_of_a_batch_does_not_change_the_weights_files(tmp_path, monkeypatch):
+    source = model("g (float[2,5] x) => (float[2,3] y) { h = MatMul(x, u) y = MatMul(h, v) }", u=(5, 7), v=(7, 3))
+    onnx.save(source, path := tmp_path / "model.onnx", save_as_external_data=True, size_threshold=0)
+    together = specc.compile(path, tmp_path / "together", tp=3, verify=True)
+    monkeypatch.setattr("specc.source.constant._BLOCK_BYTES", 8)
+    monkeypatch.setattr("specc.bundle.weights._LARGEST_BATCH", 40)
+    assert contents(specc.compile(path, tmp_path / "apart", tp=3).path) == contents(together.path)

@@ -66,6 +66,7 @@ class _Kind:
         self.lengths: dict[
             Size, tuple[ShardedValue, int]
         ] = {}  # a dimension that each symbolic length can be read from
+        self.has_symbols = bool(plan.graph.origins)
         self.locations: dict[WeightGroup, list[onnx.StringStringEntryProto]] = {}
         self.taken_inputs: set[Value] = set()
         self.stored: list[ShardedValue] = []
@@ -142,8 +143,10 @@ class _Kind:
 
     def note(self, held: ShardedValue, is_empty: bool = False) -> None:
         self.made[held] = None if is_empty else self.emit.collectives
+        if is_empty or not self.has_symbols:
+            return
         for dim, length in enumerate(rounded_up(self.emit.padded, held.layout, held.value.dims)):
-            if not isinstance(length, int) and not is_empty:
+            if not isinstance(length, int):
                 self.lengths.setdefault(length, (held, dim))
 
     def read(self, held: ShardedValue) -> str | None:

@@ -1,6 +1,6 @@
 """Which function gives each operator's rule."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 
 from specc.errors import UnsupportedError, working_on
@@ -39,8 +39,7 @@ def _has_axes(node: Node) -> bool:
     return first.sizes is not None and (first.rank > 0 or not node.op.startswith("Reduce"))
 
 
-def slots(node: Node, rule: Rule) -> Iterator[tuple[int, Value, Indexing]]:
+def slots(node: Node, rule: Rule) -> list[tuple[int, Value, Indexing]]:
     """The node's data operands and results, numbered along `reads + writes`."""
-    for slot, (value, tensor) in enumerate(zip(node.reads + node.writes, rule.tensors, strict=True)):
-        if value and tensor:
-            yield slot, value, tensor
+    values = node.reads + node.writes
+    return [(slot, value, tensor) for slot, tensor in enumerate(rule.tensors) if tensor and (value := values[slot])]

@@ -224,3 +224,16 @@ def test_a_node_that_only_onnxruntime_accepts_is_taken():
 def test_an_empty_operand_does_not_fix_the_lengths_of_a_concat():
     source = model("g (float[N,8] x) => (float[?,?] y) { y = Concat<axis=1>(x, none) }", none=(2, 0))
     assert split(source, 3, feeds_for(source, {"N": 3}), y=["d", None]).collectives == {}
+
+
+def test_subgraphs_lists_each_body_before_those_inside_it():
+    text = """g (bool c, float[2] x) => (float[2] y) {
+        y = If(c) <
+            then_branch = outer () => (float[2] a) {
+                a = If(c) <
+                    then_branch = first () => (float[2] p) { p = Neg(x) },
+                    else_branch = second () => (float[2] q) { q = Abs(x) }>
+            },
+            else_branch = other () => (float[2] b) { b = Relu(x) }>
+    }"""
+    assert [body.name for body in load_graph(model(text)).subgraphs()] == ["outer", "first", "second", "other"]

@@ -58,6 +58,8 @@ class Compute:
     phase: Phase = Phase.FORWARD
 
     def communications(self) -> Iterator[Communication]:
+        if not self.rule.has_windows and not self.rule.exchanges:
+            return
         for shape, dtype, step in inner_steps(self.node, self.rule, self.assignment):
             value = self.node.input() if step.transfer else self.node.results[0]
             yield Communication(step, value, shape, dtype, self.stage, self.node)

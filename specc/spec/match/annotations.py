@@ -29,7 +29,7 @@ class Annotations:
     def constrains(self, node: Node) -> bool:
         """Whether they say how to split the node or its weights."""
         has_pin = bool(self.pins) and not self.pins.keys().isdisjoint(weights_behind([node]))
-        return has_pin or bool(self.keys.get(node, {}).keys() - {"stage"})
+        return has_pin or (node in self.keys and bool(self.keys[node].keys() - {"stage"}))
 
 
 @contextmanager
@@ -49,6 +49,8 @@ def match(
 
     Without a `mesh`, which an error may have hidden, a layout is only checked for its number of entries.
     """
+    if not spec.tensors and not spec.nodes:
+        return Annotations()
     names, found = Names(graph), Annotations()
     priorities: dict[Value, int] = {}
     for tensor in sorted(spec.tensors, key=lambda annotation: -annotation.priority):

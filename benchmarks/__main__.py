@@ -9,6 +9,7 @@ BENCHMARKS = [
     "families",
     "real_size",
     "compile_time",
+    "export_time",
     "scale",
     "run_time",
     "generation",

@@ -1,0 +1,89 @@
+"""CPU time of the whole command `specc export --no-build`, and how it grows with the number of equal layers.
+
+The layers are narrow and their weights all differ. Each figure is the least of three new processes, imports included.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import onnx
+import stacks
+
+TURNS = 3
+DEPTHS = (16, 160)
+WIDTH = 64
+
+_FROM_MASK = """(int64[batch, text] attention_mask) => (int32[batch] last, int32 total) {
+    mask = Cast<to = 6>(attention_mask)
+    along = Constant<value = int64[1] {1}>()
+    one = Constant<value = int32 {1}>()
+    counts = ReduceSum<keepdims = 0>(mask, along)
+    last = Sub(counts, one)
+    total = ReduceMax<keepdims = 0>(counts)
+}"""
+
+
+def plain(path: Path, layers: int) -> Path:
+    return stacks.gpt2(path, layers, width=WIDTH, heads=4, batch="batch", seq="seq", random=True)
+
+
+def decoder(path: Path, layers: int) -> Path:
+    """Writes a decoder that counts its tokens from a mask, as one must to generate."""
+
+    def linear(stack, *arguments):
+        return stack.linear(*arguments)
+
+    def mlp(stack, layer, x):
+        gate, up = (stack.linear(f"{layer}/{name}", x, WIDTH, 4 * WIDTH) for name in ("gate", "up"))
+        gated = stack.op("Mul", stack.op("Mul", gate, stack.op("Sigmoid", gate)), up)
+        return stack.linear(f"{layer}/down", gated, 4 * WIDTH, WIDTH)
+
+    model = onnx.load(stacks.cached_decoder(path, layers, linear, mlp, WIDTH, 4, 4, 512), load_external_data=False)
+    graph, counting = model.graph, onnx.parser.parse_graph(f"counting {_FROM_MASK}")
+    del graph.input[1:3]
+    graph.input.insert(1, counting.input[0])
+    for node in reversed(counting.node):
+        graph.node.insert(0, node)
+    onnx.save(model, path)
+    data = Path(f"{path}.data")
+    np.random.default_rng(0).normal(0, 0.02, data.stat().st_size // 4).astype(np.float32).tofile(data)
+    return path
+
+
+def cpu_seconds(*arguments: object, output: Path) -> float:
+    shutil.rmtree(output, ignore_errors=True)
+    before = os.times()
+    command = [sys.executable, "-m", "specc", *map(str, arguments), "--soc", "Ascend910B3", "-o", output]
+    subprocess.run(command, check=True, capture_output=True)
+    after = os.times()
+    return after.children_user + after.children_system - before.children_user - before.children_system
+
+
+def export_seconds(model: Path, tp: int, sizes: list[str]) -> dict[str, float]:
+    bundle, package = model.with_name("bundle"), model.with_name("package")
+    cpu_seconds("compile", model, "--tp", tp, output=bundle)
+    return {
+        start: min(cpu_seconds("export", *source, *sizes, "--no-build", output=package) for _ in range(TURNS))
+        for start, source in (("bundle", [bundle]), ("model", [model, "--tp", tp]))
+    }
+
+
+def main() -> None:
+    cases = [("Plain stack", plain, ["--dim=batch=1", "--dim=seq=64"]), ("Decoder", decoder, ["--max-length=256"])]
+    print(f"| Export | From | {DEPTHS[0]} layers | {DEPTHS[1]} layers | Ratio |\n|---|---|---|---|---|")
+    with tempfile.TemporaryDirectory() as folder:
+        for label, write, sizes in cases:
+            for tp in (2, 4):
+                few, many = (export_seconds(write(Path(folder, "stack.onnx"), depth), tp, sizes) for depth in DEPTHS)
+                for start in few:
+                    figures = f"{few[start]:.2f} s | {many[start]:.2f} s | {many[start] / few[start]:.1f}"
+                    print(f"| {label}, tp={tp} | a {start} | {figures} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

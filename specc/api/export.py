@@ -4,6 +4,7 @@ import math
 import shlex
 import shutil
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -21,6 +22,7 @@ from specc.ascend.decoder.encoder import encoded_room, encoder_variant
 from specc.ascend.decoder.ranks import decoder_ranks, fixed_ranks
 from specc.ascend.legalise.chosen import chosen_nodes
 from specc.ascend.legalise.ranks import newest_opset
+from specc.ascend.legalise.stack import UnequalLayersError
 from specc.ascend.package.aipp import read_aipp
 from specc.ascend.package.built import copy_built, unbuilt
 from specc.ascend.package.footprint import Footprint, footprint_of
@@ -169,10 +171,10 @@ def export(
             takes_weights=weights == "inputs" if weights else target.family.takes_weights and repeats,
         )
         target = replace(target, accepts=_trials(target, timeout) if fuse else None)
-        variants = _variants(program, choices, max_length, target)
-        has_constants = not (target.takes_weights and manifest.decoder.caches)  # some weights always are
-        target = replace(target, shares_constants=len(variants) > 1 and has_constants)
-        exported = _write(program, variants, target, path, room, _Building(build, jobs, timeout))
+        # Layers differ by their names for --keep-dtype, and by their magnitudes where float32 is narrowed.
+        are_alike = target.takes_weights and not (target.narrows or keep_dtype or sample is not None)
+        target = replace(target, shortens=are_alike and dump_passes is None)
+        exported = _export(program, choices, max_length, target, path, room, _Building(build, jobs, timeout))
     if build and exported.models < exported.segments:
         raise OutsideError(
             f"atc was not found, so no .om model was made; the segments and the manifest are in {path}",
@@ -188,12 +190,33 @@ class _Building(NamedTuple):
     timeout: float
 
 
-def _variants(program: Program, choices: Sequence[Choice], max_length: int | None, target: Target) -> list[Variant]:
+def _export(
+    program: Program,
+    choices: Sequence[Choice],
+    max_length: int | None,
+    target: Target,
+    path: Path,
+    room: float,
+    building: _Building,
+) -> Exported:
+    """Starts again with whole graphs if a few layers turn out not to stand for the rest."""
     batches = [choice.dims for choice in choices]
-    if max_length is None:
-        return plan_variants(program, fixed_ranks(program, batches), choices, target)
+    planned = plan_variants(program, fixed_ranks(program, batches), choices, target) if max_length is None else []
+
+    def attempt(target: Target) -> Exported:
+        variants = planned if max_length is None else _decoder_variants(program, batches, max_length, target)
+        return _write(program, variants, target, path, room, building)
+
+    with suppress(UnequalLayersError):
+        return attempt(target)
+    return attempt(replace(target, shortens=False))
+
+
+def _decoder_variants(
+    program: Program, batches: Sequence[dict[str, int]], max_length: int, target: Target
+) -> list[Variant]:
     interface = Interface([program])
-    ranks, bindings = decoder_ranks(program, batches, max_length, interface.takes_left_padding)
+    ranks, bindings = decoder_ranks(program, batches, max_length, interface.takes_left_padding, target.shortens)
     if interface.encoder is None:
         return [Variant(dims, ranks) for dims in bindings]
     encoder = encoder_variant(program, batches[0], max_length, target)
@@ -203,6 +226,8 @@ def _variants(program: Program, choices: Sequence[Choice], max_length: int | Non
 def _write(
     program: Program, variants: Sequence[Variant], target: Target, path: Path, room: float, building: _Building
 ) -> Exported:
+    has_constants = not (target.takes_weights and program.manifest.decoder.caches)  # some weights always are
+    target = replace(target, shares_constants=len(variants) > 1 and has_constants)
     atc, caches = find_atc() if building.is_wanted else None, Path(f"{real_path(path)}.atc-cache")
     with whole_folder(path, "an Ascend package", _is_only_package) as folder:
         writer = write_segments(variants, target, folder)

@@ -24,7 +24,7 @@ class AtcTrials:
     def accepts(self, model: onnx.ModelProto) -> bool:
         with tempfile.TemporaryDirectory() as scratch:
             writer = SegmentWriter(folder := Path(scratch), self._target)
-            ((step, _),) = writer.add(Piece(model, is_on_host=False), folder)
+            ((step, _, _),) = writer.add(Piece(model, is_on_host=False), folder)
             if step.segment not in self._verdicts:
                 try:
                     AtcBuild(self._atc, writer.package, writer.sources, folder, folder, 1, self._timeout).build()

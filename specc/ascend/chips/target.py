@@ -40,6 +40,7 @@ class Target:
     aipp: Aipp | None = None
     takes_weights: bool = False  # segments take their weights as inputs
     shares_constants: bool = False
+    shortens: bool = False  # whether a few of a stack's equal layers may stand for all
 
     @property
     def family(self) -> ChipFamily:

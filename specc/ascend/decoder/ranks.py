@@ -1,6 +1,7 @@
 """Choosing how a decoder is exported for texts up to some length."""
 
 import copy
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 import onnx
@@ -10,6 +11,7 @@ from specc.ascend.decoder.cache import take_stored
 from specc.ascend.decoder.interface import check_lengths, package_manifest, span_bindings, window_bindings
 from specc.ascend.decoder.step import static_step_passes
 from specc.ascend.legalise.ranks import Ranks
+from specc.ascend.legalise.stack import Stack, UnequalLayersError, shorten
 from specc.bundle.decoder_feeds import cache_shape
 from specc.bundle.ports import tensor_named
 from specc.bundle.step import feature_pieces, read_decoder, step_manifest, widen_caches
@@ -18,23 +20,25 @@ from specc.decoder.padding import padding_obstacle
 from specc.decoder.step import cache_widths, make_step
 from specc.decoder.switches import Switches, SwitchFinder, merge_switches
 from specc.errors import SpeccError, UnsupportedError, warn
+from specc.gc_pause import gc_paused
 from specc.ir.graph import Graph
 from specc.ir.write import write_model
 from specc.passes.decompose.grouped import refuse_variations
 from specc.passes.fold import infer_shapes
 from specc.passes.pipeline import dump_scope, run_passes
 from specc.runtime.schedule import Program
-from specc.schemas.bundle_pb2 import Bundle
+from specc.schemas.bundle_pb2 import Bundle, Decoder
 
 
 def decoder_ranks(
-    bundle: Program, batches: Sequence[Mapping[str, int]], longest: int, takes_left_padding: bool
+    bundle: Program, batches: Sequence[Mapping[str, int]], longest: int, takes_left_padding: bool, shortens: bool
 ) -> tuple[Ranks, list[dict[str, int]]]:
     """Returns the ranks, and the lengths of each variant, for each of the batches that the user named."""
     manifest = bundle.manifest
     check_lengths(manifest, batches[0], longest)
     try:
-        return _StepRanks(bundle, longest), [it for dims in batches for it in span_bindings(manifest, dims, longest)]
+        ranks = _StepRanks(bundle, longest, shortens)
+        return ranks, [it for dims in batches for it in span_bindings(manifest, dims, longest)]
     except UnsupportedError as error:
         refusal = f"this decoder cannot be built for any prompt, since {error.reason}"
         if manifest.decoder.encoder.inputs:
@@ -63,30 +67,42 @@ def _padding_obstacle(bundle: Program, longest: int) -> str:
 
 
 class _StepRanks(Ranks):
-    def __init__(self, bundle: Program, longest: int) -> None:
+    @gc_paused()
+    def __init__(self, bundle: Program, longest: int, shortens: bool) -> None:
         self._step, old = step_manifest(bundle.manifest, longest), bundle.manifest.decoder
         if len(shape := tensor_named(self._step.outputs, old.logits).shape) != 3 or not shape[1].symbol:
             raise UnsupportedError("it gives logits only for the end of a chunk")
         # A batch that was fixed when compiling has no proof, so it rests on the search for pooling nodes alone.
         is_fixed = bool(tensor_named(self._step.inputs, old.tokens).shape[0].size)
         self._step.decoder.has_independent_rows = bundle.manifest.pads_batch or is_fixed
-        graphs = [self._rewritten(bundle, rank) for rank in range(len(self._step.ranks))]
-        widen_caches(self._step, (cache_widths(graph, old) for graph in graphs))
+        self._stacks: dict[int, Stack] = {}
+        graphs = [self._rewritten(bundle, rank, shortens) for rank in range(len(self._step.ranks))]
+        widen_caches(self._step, (self._cache_widths(graph, rank, old) for rank, graph in enumerate(graphs)))
         super().__init__(bundle.folder, package_manifest(self._step))
         self._models = [self._with_stored_caches(graph, rank) for rank, graph in enumerate(graphs)]
 
     def model(self, bound: Bundle, rank: int) -> onnx.ModelProto:
         return copy.deepcopy(self._models[rank])
 
+    def shorten(self, graph: Graph, rank: int) -> Stack | None:
+        """The models were shortened before they became the step."""
+        if stack := self._stacks.get(rank):
+            stack.seal(graph)
+        return stack
+
     def prepare(self, graph: Graph, bound: Bundle, target: Target) -> None:
         width = tensor_named(bound.inputs, bound.decoder.tokens).shape[1].size
         run_passes(graph, static_step_passes(bound.decoder, width, target))
 
-    def _rewritten(self, bundle: Program, rank: int) -> Graph:
+    def _rewritten(self, bundle: Program, rank: int, shortens: bool) -> Graph:
         """Returns the rank as the step, with its lengths still symbolic."""
         old, decoder = bundle.manifest.decoder, self._step.decoder
         with dump_scope(f"rank{rank}"):
-            inputs = DecoderInputs(graph := read_decoder(bundle.folder, bundle.manifest, rank), old)
+            graph = read_decoder(bundle.folder, bundle.manifest, rank)
+            if shortens and (stack := shorten(graph)):
+                _check_ports(stack, self._step, rank)
+                self._stacks[rank] = stack
+            inputs = DecoderInputs(graph, old)
             switches = merge_switches([SwitchFinder(inputs, decoder.longest).switches, Switches(decoder.switches)])
             if switches.unsteady:
                 raise SpeccError(
@@ -101,6 +117,11 @@ class _StepRanks(Ranks):
             run_passes(graph, [_check_attention])
         return graph
 
+    def _cache_widths(self, graph: Graph, rank: int, old: Decoder) -> dict[str, int]:
+        widths = cache_widths(graph, old)
+        dropped = self._stacks[rank].counterparts if rank in self._stacks else {}
+        return widths | {name: widths[kept] for name, kept in dropped.items() if kept in widths}
+
     def _with_stored_caches(self, graph: Graph, rank: int) -> onnx.ModelProto:
         with dump_scope(f"rank{rank}"):
             run_passes(graph, [self._take_stored_caches, infer_shapes])
@@ -113,6 +134,26 @@ class _StepRanks(Ranks):
             pieces, features = feature_pieces(self._step, cache.past), cache_shape(self._step, cache, 0, 0)[3]
             padded = tensor_named(self.manifest.inputs, cache.past).shape[3].size
             take_stored(graph, graph.values[cache.past], features // pieces, padded // pieces)
+
+
+def _check_ports(stack: Stack, step: Bundle, rank: int) -> None:
+    """Checks that the manifest says the same of a dropped layer's inputs and outputs as of the template's."""
+    decoder, ports, said = step.decoder, step.ranks[rank], defaultdict[str, list[object]](list)
+    for tensor in step.inputs:
+        said[tensor.name].append((tensor.dtype, tensor.shape))
+    for tensor in step.outputs:  # their symbols are never bound
+        said[tensor.name].append((tensor.dtype, [length.size for length in tensor.shape]))
+    for port in (*ports.inputs, *ports.outputs):
+        said[port.name].append(port.dims)
+    for cache in decoder.caches:
+        for name in (cache.past, cache.present):
+            said[name].append((stack.kept(cache.past), stack.kept(cache.present), cache.axis, cache.is_replaced))
+    for encoding in decoder.encoder.encodings:
+        said[encoding.tensor.name].append("encoding")
+    for name in (decoder.tokens, decoder.embeddings, decoder.logits):
+        said[name].append(name)
+    if any(said.get(name) != said.get(kept) for name, kept in stack.counterparts.items()):
+        raise UnequalLayersError
 
 
 def _check_attention(graph: Graph) -> None:

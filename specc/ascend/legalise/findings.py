@@ -29,6 +29,11 @@ class Findings(Faults):
     def is_clean(self) -> bool:
         return not (self._found or self._refused)
 
+    @property
+    def names_nodes(self) -> bool:
+        """Whether any node has been refused, doubted or moved to the host."""
+        return bool(self._refused or self._doubted or self._moved or self._followers)
+
     def refuse(self, node: Node, problem: str, *advice: str) -> None:
         self.refusals += 1
         _note(self._refused, node, problem, *advice)

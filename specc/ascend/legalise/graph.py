@@ -19,6 +19,7 @@ from specc.ascend.legalise.scaling import scale_into_float16
 from specc.ascend.legalise.simplify import fold_again, simplify
 from specc.ascend.legalise.standard import RULES, int64_indices
 from specc.errors import UnsupportedError, flag_text
+from specc.gc_pause import gc_paused
 from specc.ir.collectives import POINT_TO_POINT
 from specc.ir.graph import Graph, Node, Value, producers
 from specc.ir.infer.huawei import is_huawei, is_integer_product
@@ -46,6 +47,7 @@ class Legal(NamedTuple):
     kept: set[Node]  # that ATC must not narrow
 
 
+@gc_paused()
 def legalise(graph: Graph, target: Target, findings: Findings, caches: Mapping[str, str]) -> Legal | None:
     """Takes a simplified graph. Returns `None` if an input has no static shape, or if a node is refused.
 

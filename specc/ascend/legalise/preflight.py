@@ -6,6 +6,7 @@ from specc.ascend.chips.target import Target, target_for
 from specc.ascend.legalise.findings import Findings
 from specc.ascend.legalise.graph import Legal, legalise
 from specc.ascend.legalise.ranks import Ranks, newest_opset, static_ranks
+from specc.ascend.legalise.stack import Stack, UnequalLayersError
 from specc.ascend.package.variants import bind
 from specc.errors import SpeccError, flag_text, warn
 from specc.files import PathLike
@@ -27,7 +28,7 @@ def preflight(bundle: PathLike, soc: str, dims: Mapping[str, int] | None = None)
 
 def legal_ranks(
     ranks: Ranks, bound: Bundle, dims: Mapping[str, int], target: Target, findings: Findings
-) -> Iterator[tuple[int, Legal]]:
+) -> Iterator[tuple[int, Legal, Stack | None]]:
     """The graphs of those ranks that ATC can take. Why it cannot take the others goes to `findings`."""
     with findings.collect():
         target.family.check_devices(target.soc, target.devices)
@@ -37,11 +38,13 @@ def legal_ranks(
         findings.add(error)
     caches = {it.past: it.present for it in bound.decoder.caches if bound.decoder.span and not it.is_replaced}
     try:
-        for rank, graph in static_ranks(ranks, bound, target):
+        for rank, graph, stack in static_ranks(ranks, bound, target):
             with dump_scope(f"rank{rank}_legal"):
                 legal = legalise(graph, target, findings, caches)
+            if stack and findings.names_nodes:  # the report must name those of the dropped layers too
+                raise UnequalLayersError
             if legal:
-                yield rank, legal
+                yield rank, legal, stack
     except SpeccError as error:
         sizes = " ".join(flag_text("--dim", f"{name}={size}") for name, size in dims.items())
         advice = [f"this is with {sizes}: check that the model takes those sizes"] if dims else []

@@ -8,8 +8,10 @@ import onnx
 
 from specc.ascend.chips.target import DEFAULT_OPSET, Target
 from specc.ascend.legalise.simplify import simplify
+from specc.ascend.legalise.stack import Stack, shorten
 from specc.bundle.ports import part_of, piece_shape
 from specc.bundle.read import read_graph
+from specc.gc_pause import gc_paused
 from specc.ir.collectives import Collective
 from specc.ir.graph import Graph
 from specc.ir.infer.huawei import HUAWEI
@@ -44,6 +46,10 @@ class Ranks:
         """Lists the rank's tensors that are padded."""
         return ()
 
+    def shorten(self, graph: Graph, rank: int) -> Stack | None:
+        """Drops equal layers from a graph that was read from `model`, and returns what it had."""
+        return shorten(graph)
+
     def prepare(self, graph: Graph, bound: Bundle, target: Target) -> None:
         """Edits a graph whose inputs have their lengths."""
         if target.accepts:
@@ -57,7 +63,7 @@ def newest_opset(folder: Path, manifest: Bundle) -> int:
     return min([DEFAULT_OPSET, *(HUAWEI[op].newest_opset for op in ops & HUAWEI.keys())])
 
 
-def static_ranks(ranks: Ranks, bound: Bundle, target: Target) -> Iterator[tuple[int, Graph]]:
+def static_ranks(ranks: Ranks, bound: Bundle, target: Target) -> Iterator[tuple[int, Graph, Stack | None]]:
     """Yields each rank's simplified graph. A rank comes after those that send it tensors, to learn their shapes."""
     sent: _Sent = {}
     pending, is_stuck = list(range(len(bound.ranks))), False
@@ -67,14 +73,15 @@ def static_ranks(ranks: Ranks, bound: Bundle, target: Target) -> Iterator[tuple[
             model = ranks.model(bound, rank)
             _bind_inputs(model.graph, bound, rank)
             is_complete = _bind_received(model.graph, rank, sent)
-            with dump_scope(f"rank{rank}_static"):
+            with gc_paused(), dump_scope(f"rank{rank}_static"):
                 graph = load_graph(Source(model, ranks.folder / bound.ranks[rank].model), passes=[inline_functions])
+                stack = ranks.shorten(graph, rank) if target.shortens else None
                 if is_complete or is_stuck:
                     ranks.prepare(graph, bound, target)
                 simplify(graph, target.opset)
             sent.update(_sends(graph, rank))
             if is_complete or is_stuck:
-                yield rank, graph
+                yield rank, graph, stack
             else:
                 waiting.append(rank)
         pending, is_stuck = waiting, sent == before

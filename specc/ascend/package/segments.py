@@ -2,16 +2,18 @@
 
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
 import onnx
 import xxhash
 from onnx import TensorProto
 
 from specc.ascend.chips.target import DEFAULT_OPSET, Target
+from specc.ascend.legalise.stack import UnequalLayersError, sealed_name
 from specc.ascend.package.aipp import aipp_text, image_shape, preprocessing
 from specc.ascend.package.pieces import KEPT, Piece
 from specc.ascend.package.read import FORMAT, SEGMENTS, segment_file
@@ -22,7 +24,7 @@ from specc.ir.write_node import model_of
 from specc.schemas.aipp_pb2 import Aipp
 from specc.schemas.bundle_pb2 import Tensor
 from specc.schemas.package_pb2 import Package, PackageTensors
-from specc.source.constant import Constant, numpy_type, stored_bytes, to_bytes
+from specc.source.constant import Constant, DataFiles, numpy_type, stored_bytes, to_bytes
 from specc.source.limits import MOST_BYTES
 from specc.source.walk import all_nodes, renamed
 
@@ -42,6 +44,7 @@ class WrittenStep(NamedTuple):
 
     step: Package.Step
     names: dict[str, str]
+    sealed: Sequence[str] = ()  # for each of its weights, the name that a stack has for it, or nothing
 
 
 class SegmentWriter:
@@ -53,6 +56,8 @@ class SegmentWriter:
         self.package = Package(format=FORMAT, **{name: getattr(target, name) for name in settings})
         self.tensors = PackageTensors()
         self._files: dict[str, int] = {}
+        self._found: dict[Path, DataFiles] = defaultdict(dict)  # for each folder of external data
+        self._hashed: dict[Hashable, int] = {}  # the file for each place in the external data
         self.sources: dict[str, dict[str, str]] = {}  # for each segment, what its nodes are called in the source
 
     def add(self, piece: Piece, folder: Path) -> Iterator[WrittenStep]:
@@ -77,11 +82,20 @@ class SegmentWriter:
                 segment=name,
                 inputs=inputs,
                 outputs=[info.name for info in outputs],
-                weights=[self._weight_file(Constant(tensor, folder), SEGMENTS) for tensor in weights],
+                weights=[self.weight_file(Constant(tensor, folder, self._found[folder])) for tensor in weights],
             )
-            yield WrittenStep(
-                step, {names[it]: it for node in graph.node for it in node.output if it and it not in step.outputs}
-            )
+            given = {"", *step.outputs}
+            inner = {names[it]: it for node in graph.node for it in node.output if it not in given}
+            yield WrittenStep(step, inner, list(map(sealed_name, weights)))
+
+    def weight_file(self, constant: Constant, kind: str = SEGMENTS) -> int:
+        """Returns the position among the package's files of the one that has the constant's elements."""
+        if constant.proto.data_location != TensorProto.EXTERNAL:
+            return self._file_by_content(constant, kind)
+        entries = tuple((entry.key, entry.value) for entry in constant.proto.external_data)
+        if (place := (kind, constant.folder, entries, constant.dtype, constant.shape)) not in self._hashed:
+            self._hashed[place] = self._file_by_content(constant, kind)
+        return self._hashed[place]
 
     def _preprocess(self, aipp: Aipp, piece: Piece, entry: Package.Segment) -> Package.Step:
         """Makes the image the piece's first input, and gives the step that stands for AIPP on a CPU."""
@@ -106,7 +120,9 @@ class SegmentWriter:
         names = _number_values(part, model.graph)
         _describe(model.graph, entry)
         for tensor in sorted((t for t in whole.graph.initializer if t.name in names), key=lambda t: names[t.name]):
-            model.graph.initializer.append(self._stored(Constant(tensor, folder), entry))
+            if sealed_name(tensor):  # each layer then needs a segment of its own
+                raise UnequalLayersError
+            model.graph.initializer.append(self._stored(Constant(tensor, folder, self._found[folder]), entry))
             model.graph.initializer[-1].name = names[tensor.name]
         nodes = list(all_nodes(model.graph.node))
         sources = [f'node "{node.name}" ({node.op_type})' for node in nodes]
@@ -142,12 +158,12 @@ class SegmentWriter:
         elif constant.nbytes <= _LARGEST_INLINE_WEIGHT:
             tensor.raw_data = bytes(to_bytes(constant.array()))
         else:
-            entry.constants.append(index := self._weight_file(constant, segment_file(entry).partition("/")[0]))
+            entry.constants.append(index := self.weight_file(constant, segment_file(entry).partition("/")[0]))
             tensor.data_location = TensorProto.EXTERNAL
             tensor.external_data.add(key="location", value=self.package.files[index].path.partition("/")[2])
         return tensor
 
-    def _weight_file(self, constant: Constant, kind: str) -> int:
+    def _file_by_content(self, constant: Constant, kind: str) -> int:
         digest = xxhash.xxh3_128()
         for _, block in constant.blocks():
             digest.update(to_bytes(block))
@@ -199,9 +215,10 @@ def _work_bytes(graph: onnx.GraphProto) -> int:
     """With its nodes in this order, and none of them fused."""
     forms = {info.name: _form(info) for info in graph.value_info}
     last = {name: index for index, node in enumerate(graph.node) for name in (*node.output, *node.input)}
-    changes = np.zeros(len(graph.node) + 1, np.int64)
+    changes = [0] * (len(graph.node) + 1)
     for index, node in enumerate(graph.node):
         for name in forms.keys() & node.output:
             size = stored_bytes(forms[name][0], math.prod(forms[name][1]))
-            changes[[index, last[name] + 1]] += size, -size
-    return int(changes.cumsum().max())
+            changes[index] += size
+            changes[last[name] + 1] -= size
+    return max(accumulate(changes))

@@ -12,9 +12,11 @@ from specc.ascend.chips.target import Target
 from specc.ascend.legalise.findings import Findings
 from specc.ascend.legalise.graph import Legal
 from specc.ascend.legalise.preflight import legal_ranks
+from specc.ascend.legalise.stack import Stack
 from specc.ascend.package.aipp import image_shape
 from specc.ascend.package.pieces import Piece, pieces_of
 from specc.ascend.package.read import shape_of
+from specc.ascend.package.repeat import whole_inputs, whole_steps
 from specc.ascend.package.script import SCRIPT, build_script
 from specc.ascend.package.segments import SegmentWriter, WrittenStep, tensor_of
 from specc.ascend.package.tensors import TENSORS
@@ -23,6 +25,7 @@ from specc.ascend.pad.variants import Variant
 from specc.bundle.ports import Lengths, Part, part_of, whole_shape
 from specc.bundle.read import MANIFEST, RECORD, read_record
 from specc.errors import SpeccError
+from specc.gc_pause import gc_paused
 from specc.ir.graph import Graph
 from specc.passes.rewrite import has_static_shape, lengths
 from specc.progress import progress
@@ -46,15 +49,16 @@ def write_segments(variants: Sequence[Variant], target: Target, folder: Path) ->
                 ranks=[{"paddings": ranks.paddings(it)} for it in range(target.devices)]
             )
             pieces: _Pieces = {}
-            for rank, legal in legal_ranks(ranks, variant.bundle, dims, target, findings):
+            for rank, legal, stack in legal_ranks(ranks, variant.bundle, dims, target, findings):
                 if not findings.is_clean:
                     continue
-                variant.schedules[rank].inputs.extend(value.name for value in legal.graph.inputs)
-                for step, names in _steps(legal, rank, target, writer):
+                inputs, steps = _schedule(legal, stack, rank, target, writer)
+                variant.schedules[rank].inputs.extend(inputs)
+                for step, names, _ in steps:
                     variant.schedules[rank].steps.append(step)
                     named.ranks[rank].steps.add(names=names)
                 for port in variant.bundle.ranks[rank].outputs:
-                    value = legal.graph.values[port.name]
+                    value = legal.graph.values[stack.kept(port.name) if stack else port.name]
                     shape = tuple(lengths(value)) if has_static_shape(value) else None
                     pieces.setdefault(port.name, []).append((part_of(port), shape))
                 advance(1)
@@ -106,6 +110,18 @@ def _take_images(variant: Package.Variant, aipp: Aipp) -> None:
         tensor.CopyFrom(tensor_of(name, TensorProto.UINT8, image_shape(aipp, shape_of(tensor))))
         for given in (it for it in variant.bucket.signature.inputs if it.name == name):
             given.CopyFrom(Tensor(name=name, dtype=tensor.dtype, shape=[given.shape[0], *tensor.shape[1:]]))
+
+
+@gc_paused()
+def _schedule(
+    legal: Legal, stack: Stack | None, rank: int, target: Target, writer: SegmentWriter
+) -> tuple[list[str], list[WrittenStep]]:
+    """Returns the rank's inputs and steps, with those of any layers that were dropped from its graph."""
+    inputs, steps = [value.name for value in legal.graph.inputs], _steps(legal, rank, target, writer)
+    if stack is None:
+        return inputs, list(steps)
+    inputs = whole_inputs(stack, inputs)
+    return inputs, whole_steps(stack, inputs, steps, writer)
 
 
 def _steps(legal: Legal, rank: int, target: Target, writer: SegmentWriter) -> Iterator[WrittenStep]:

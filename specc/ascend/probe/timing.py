@@ -39,7 +39,7 @@ def write_timing_package(folder: Path, target: Target, atc: Atc, timeout: float)
             text = (
                 f'<ir_version: 8, opset_import: ["": {target.opset}]> g (float[1] x) => (float[1] y) {{ y = Abs(x) }}'
             )
-            ((step, _),) = writer.add(Piece(onnx.parser.parse_model(text), is_on_host=False), folder)
+            ((step, _, _),) = writer.add(Piece(onnx.parser.parse_model(text), is_on_host=False), folder)
         else:
             transfer = Package.Transfer(
                 op=Collective.ALL_REDUCE, name=name, group=group, reduction="sum", result=tensor

@@ -1,6 +1,7 @@
 """The manifest of a decoder's package, and the lengths that its variants are built for."""
 
 import copy
+from collections import defaultdict
 from collections.abc import Mapping
 
 from specc.ascend.decoder.cache import SLOT_AXIS, SWAPPED, padded_features
@@ -75,8 +76,13 @@ def package_manifest(step: Bundle) -> Bundle:
     manifest.decoder.best_scores = fresh(taken, "specc.best_scores")
     manifest.decoder.best_places = fresh(taken, "specc.best_places")
     appended = [cache for cache in manifest.decoder.caches if not cache.is_replaced]
+    inputs, parts = {tensor.name: tensor for tensor in manifest.inputs}, _by_tensor(step)
+    batch = tensor_named(step.inputs, decoder.tokens).shape[0]
     for cache in appended:
-        tensor_named(manifest.inputs, cache.past).CopyFrom(_stored_cache(step, cache))
+        own = Bundle()
+        for name in {cache.past, cache.present}:
+            own.MergeFrom(parts[name])
+        inputs[cache.past].CopyFrom(_stored_cache(own, cache, batch, decoder.longest))
         cache.axis = SLOT_AXIS
     del manifest.decoder.encoder.ranks[:]
     del manifest.requires[:]
@@ -90,12 +96,23 @@ def package_manifest(step: Bundle) -> Bundle:
     return manifest
 
 
-def _stored_cache(step: Bundle, cache: Decoder.Cache) -> Tensor:
+def _by_tensor(step: Bundle) -> dict[str, Bundle]:
+    """Gives each input and output a manifest of its own, so that no lookup searches those of all the layers."""
+    parts = defaultdict[str, Bundle](Bundle)
+    for tensor in step.inputs:
+        parts[tensor.name].inputs.append(tensor)
+    for tensor in step.outputs:
+        parts[tensor.name].outputs.append(tensor)
+    for port in (port for rank in step.ranks for port in rank.inputs):
+        parts[port.name].ranks.add(inputs=[port])
+    return parts
+
+
+def _stored_cache(step: Bundle, cache: Decoder.Cache, batch: Tensor.Length, longest: int) -> Tensor:
     shape, dtype = cache_shape(step, cache, 0, 0), tensor_named(step.inputs, cache.past).dtype
     if len(shape) != len(SWAPPED) or cache.axis != SWAPPED[SLOT_AXIS] or not (shape[1] and shape[3]):
         raise UnsupportedError(f'its cache "{cache.past}" is not [batch, heads, tokens, features]')
     ports = [port for rank in step.ranks for port in rank.inputs if port.name == cache.past]
     pieces = feature_pieces(step, cache.past)
-    sizes = step.decoder.longest, shape[1], padded_features(dtype, shape[1], shape[3] // pieces, ports) * pieces
-    batch = tensor_named(step.inputs, step.decoder.tokens).shape[0]
+    sizes = longest, shape[1], padded_features(dtype, shape[1], shape[3] // pieces, ports) * pieces
     return Tensor(name=cache.past, dtype=dtype, shape=[batch, *(Tensor.Length(size=size) for size in sizes)])

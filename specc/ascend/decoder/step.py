@@ -11,6 +11,7 @@ from specc.ascend.legalise.fused import prompt_attention
 from specc.decoder.bias import bias_at, bias_table
 from specc.decoder.span import Column, column, positions_of
 from specc.errors import SpeccError, UndecidableError
+from specc.ir.derived import ConstantPart
 from specc.ir.graph import Graph, Node, Value, made_by
 from specc.passes.decompose.grouped import COS, INDEX, PAST_KEY, PAST_VALUE, SIN, Grouped
 from specc.passes.fold import infer_shapes
@@ -97,6 +98,9 @@ def _first_rows(emit: Editor, table: Value, count: int) -> str:
         if all(stored):
             starts = (emit.constant(it.array()[:count]) for it in stored if it)
             return emit.op("Where", choice.input().name, *starts)
+    if table.constant and table.rank and not is_empty(table):  # folding a Slice would read all of it for each layer
+        rows = range(min(count, table.constant.shape[0]))
+        return emit.weight(f"{emit.scope}/rows", ConstantPart(table.constant, 0, rows))
     return emit.op("Slice", table.name, starts=[0], ends=[count], axes=[0])
 
 

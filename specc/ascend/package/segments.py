@@ -56,6 +56,7 @@ class SegmentWriter:
         self.package = Package(format=FORMAT, **{name: getattr(target, name) for name in settings})
         self.tensors = PackageTensors()
         self._files: dict[str, int] = {}
+        self._folders: set[str] = set()  # that have been made
         self._found: dict[Path, DataFiles] = defaultdict(dict)  # for each folder of external data
         self._hashed: dict[Hashable, int] = {}  # the file for each place in the external data
         self.sources: dict[str, dict[str, str]] = {}  # for each segment, what its nodes are called in the source
@@ -179,7 +180,9 @@ class SegmentWriter:
         self.package.files.add(path=path, bytes=len(data), checksum=xxhash.xxh3_128_hexdigest(data))
 
     def _create(self, path: str) -> Path:
-        (self._folder / path).parent.mkdir(parents=True, exist_ok=True)
+        if (parent := path.rpartition("/")[0]) not in self._folders:
+            (self._folder / parent).mkdir(parents=True, exist_ok=True)
+            self._folders.add(parent)
         return self._folder / path
 
 

@@ -1,13 +1,16 @@
 """CPU time of the whole command `specc export --no-build`, and how it grows with the number of equal layers.
 
-The layers are narrow and their weights all differ. Each figure is the least of three new processes, imports included.
+The layers are narrow and their weights all differ. The depths take turns, and each figure is the least of three new
+processes, imports included.
 """
 
+import itertools
 import os
 import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -64,25 +67,28 @@ def cpu_seconds(*arguments: object, output: Path) -> float:
     return after.children_user + after.children_system - before.children_user - before.children_system
 
 
-def export_seconds(model: Path, tp: int, sizes: list[str]) -> dict[str, float]:
-    bundle, package = model.with_name("bundle"), model.with_name("package")
-    cpu_seconds("compile", model, "--tp", tp, output=bundle)
-    return {
-        start: min(cpu_seconds("export", *source, *sizes, "--no-build", output=package) for _ in range(TURNS))
-        for start, source in (("bundle", [bundle]), ("model", [model, "--tp", tp]))
-    }
+def measure(folder: Path, write: Callable, sizes: list[str], tp: int) -> Iterator[tuple[str, float, float]]:
+    """Yields the seconds at both depths, from a bundle and then from a model."""
+    models = [[write(folder / f"{depth}.onnx", depth), "--tp", tp] for depth in DEPTHS]
+    bundles = [[folder / f"bundle{depth}"] for depth in DEPTHS]
+    for model, (bundle,) in zip(models, bundles, strict=True):
+        cpu_seconds("compile", *model, output=bundle)
+    for start, sources in (("a bundle", bundles), ("a model", models)):
+        turns = [
+            [cpu_seconds("export", *source, *sizes, "--no-build", output=folder / "package") for source in sources]
+            for _ in range(TURNS)
+        ]
+        few, many = map(min, zip(*turns, strict=True))
+        yield start, few, many
 
 
 def main() -> None:
     cases = [("Plain stack", plain, ["--dim=batch=1", "--dim=seq=64"]), ("Decoder", decoder, ["--max-length=256"])]
     print(f"| Export | From | {DEPTHS[0]} layers | {DEPTHS[1]} layers | Ratio |\n|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
-        for label, write, sizes in cases:
-            for tp in (2, 4):
-                few, many = (export_seconds(write(Path(folder, "stack.onnx"), depth), tp, sizes) for depth in DEPTHS)
-                for start in few:
-                    figures = f"{few[start]:.2f} s | {many[start]:.2f} s | {many[start] / few[start]:.1f}"
-                    print(f"| {label}, tp={tp} | a {start} | {figures} |", flush=True)
+        for (label, write, sizes), tp in itertools.product(cases, (2, 4)):
+            for start, few, many in measure(Path(folder), write, sizes, tp):
+                print(f"| {label}, tp={tp} | {start} | {few:.2f} s | {many:.2f} s | {many / few:.1f} |", flush=True)
 
 
 if __name__ == "__main__":

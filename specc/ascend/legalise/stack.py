@@ -116,6 +116,9 @@ def shorten(graph: Graph) -> Stack | None:
     graph.remove([node for layer in dropped for node in layer.nodes])
     for name in stack.counterparts:
         del graph.values[name]
+    sizes = (value for node in graph for value in node.operands if value.known is not None)
+    if any(atom not in graph.origins for value in sizes for atom in value.symbols):
+        raise UnequalLayersError  # a length is read from a dropped layer
     stack.seal(graph)
     return stack
 

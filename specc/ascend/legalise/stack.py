@@ -125,7 +125,7 @@ def shorten(graph: Graph) -> Stack | None:
 
 def _equal_layers(graph: Graph) -> list[_Layer]:
     """Finds the longest stack. Each value that its nodes read or write, once for each time, is a mention."""
-    runs = [[*nodes, transfer] if transfer else list(nodes) for nodes, transfer in runs_of(graph)]
+    runs = [[*nodes, transfer] if transfer else list(nodes) for nodes, transfer in runs_of(graph.nodes)]
     mentions = [[value for node in run for value in (*node.operands, *node.results)] for run in runs]
     starts = [0, *accumulate(map(len, mentions))]
     first: dict[Value, int] = {}

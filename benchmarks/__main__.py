@@ -14,6 +14,7 @@ BENCHMARKS = [
     "run_time",
     "generation",
     "serving",
+    "memory",
     "encoder_decoders",
     "training",
     "padding",

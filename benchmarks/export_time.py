@@ -13,22 +13,11 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-import numpy as np
-import onnx
 import stacks
 
 TURNS = 3
 DEPTHS = (16, 160)
 WIDTH = 64
-
-_FROM_MASK = """(int64[batch, text] attention_mask) => (int32[batch] last, int32 total) {
-    mask = Cast<to = 6>(attention_mask)
-    along = Constant<value = int64[1] {1}>()
-    one = Constant<value = int32 {1}>()
-    counts = ReduceSum<keepdims = 0>(mask, along)
-    last = Sub(counts, one)
-    total = ReduceMax<keepdims = 0>(counts)
-}"""
 
 
 def plain(path: Path, layers: int) -> Path:
@@ -36,26 +25,7 @@ def plain(path: Path, layers: int) -> Path:
 
 
 def decoder(path: Path, layers: int) -> Path:
-    """Writes a decoder that counts its tokens from a mask, as one must to generate."""
-
-    def linear(stack, *arguments):
-        return stack.linear(*arguments)
-
-    def mlp(stack, layer, x):
-        gate, up = (stack.linear(f"{layer}/{name}", x, WIDTH, 4 * WIDTH) for name in ("gate", "up"))
-        gated = stack.op("Mul", stack.op("Mul", gate, stack.op("Sigmoid", gate)), up)
-        return stack.linear(f"{layer}/down", gated, 4 * WIDTH, WIDTH)
-
-    model = onnx.load(stacks.cached_decoder(path, layers, linear, mlp, WIDTH, 4, 4, 512), load_external_data=False)
-    graph, counting = model.graph, onnx.parser.parse_graph(f"counting {_FROM_MASK}")
-    del graph.input[1:3]
-    graph.input.insert(1, counting.input[0])
-    for node in reversed(counting.node):
-        graph.node.insert(0, node)
-    onnx.save(model, path)
-    data = Path(f"{path}.data")
-    np.random.default_rng(0).normal(0, 0.02, data.stat().st_size // 4).astype(np.float32).tofile(data)
-    return path
+    return stacks.gated_decoder(path, layers, width=WIDTH, heads=4, vocabulary=512)
 
 
 def cpu_seconds(*arguments: object, output: Path) -> float:

@@ -174,15 +174,23 @@ def tiny_int4(path: Path) -> Path:
     return cached_decoder(path, 1, _Stack.int4, lambda stack, layer, x: x, 128, 2, 2, 128)
 
 
-def llama_70b_int4(path: Path) -> Path:
-    width, hidden = 8192, 28672
-
+def _gated(linear: Callable, width: int, hidden: int) -> Callable:
     def mlp(stack, layer, x):
-        gate, up = (stack.int4(f"{layer}/{name}", x, width, hidden) for name in ("gate", "up"))
+        gate, up = (linear(stack, f"{layer}/{name}", x, width, hidden) for name in ("gate", "up"))
         gated = stack.op("Mul", stack.op("Mul", gate, stack.op("Sigmoid", gate)), up)
-        return stack.int4(f"{layer}/down", gated, hidden, width)
+        return linear(stack, f"{layer}/down", gated, hidden, width)
 
-    return cached_decoder(path, 80, _Stack.int4, mlp, width, 64, 8, 128256)
+    return mlp
+
+
+def gated_decoder(path: Path, layers: int, *, width: int, heads: int, vocabulary: int) -> Path:
+    """Its weights are random and in float32."""
+    mlp = _gated(_Stack.linear, width, 4 * width)
+    return cached_decoder(path, layers, _Stack.linear, mlp, width, heads, heads, vocabulary, random=True)
+
+
+def llama_70b_int4(path: Path) -> Path:
+    return cached_decoder(path, 80, _Stack.int4, _gated(_Stack.int4, 8192, 28672), 8192, 64, 8, 128256)
 
 
 def stacked_experts(path: Path) -> Path:

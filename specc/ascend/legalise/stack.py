@@ -11,6 +11,7 @@ import copy
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from itertools import accumulate, chain, groupby
 from typing import NamedTuple
+from uuid import uuid4
 
 from onnx import TensorProto
 
@@ -24,7 +25,8 @@ from specc.source.constant import Array, Constant
 
 TEMPLATE = 2  # the layer that stands for those between it and the last
 _FEWEST_LAYERS = 8  # with fewer, too little is saved to risk an attempt that fails
-_SEAL = "specc.sealed:"  # starts the doc_string of a sealed weight, whose name follows
+# A sealed weight's doc_string is this and its name. It is random, so that no model's own text can pass for it.
+_SEAL = uuid4().hex
 
 
 class UnequalLayersError(Exception):

@@ -105,7 +105,7 @@ def test_kv_heads_are_shared_where_that_evens_out_the_queries():
     assert plan.as_dict()["inputs"]["past_k0"] == "[1, 6/tp:major2, past, 4]"
     with pytest.warns(specc.SpeccWarning, match="split unevenly"):  # long caches outweigh the queries' weights
         plan = specc.check(source, tp=4, dim={"batch": 1, "past": 100_000})
-    assert plan.as_dict()["inputs"]["past_k0"] == "[1, 6/tp, 100000, 4]"
+    assert plan.as_dict()["inputs"]["past_k0"] == "[1, 2/tp:major2 x 3/tp:minor2 overlapping, 100000, 4]"
 
 
 def test_a_whole_cache_gets_a_warning():

@@ -26,7 +26,7 @@ def test_column_picks_the_interleaving_that_makes_attention_free():
     ("tp", "cache", "note"),
     [
         (3, "3/tp", None),
-        (2, "3/tp", "3 heads, groups or features are split unevenly over 2 ranks; 3 ranks would"),
+        (2, "3/tp overlapping", "3 heads, groups or features are split unevenly over 2 ranks; 3 ranks would"),
         (4, "3/tp", "split unevenly over 4 ranks"),
         (6, "3/tp:major3", "3 heads or groups are each held by 2 ranks"),
         (12, "3/tp:major3", "each held by 4 ranks"),

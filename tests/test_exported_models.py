@@ -25,7 +25,7 @@ def compiled(folder, name, **options):
     [
         *((f"gpt2_{exporter}", tp, 13, 1.1 / tp) for exporter in EXPORTERS for tp in (2, 4)),
         *((f"vit_{exporter}", tp, 24, 1.1 / tp) for exporter in EXPORTERS for tp in (2, 4)),
-        *((f"llama_{exporter}", tp, 61, 1.1 / 3 if tp == 3 else 0.7) for exporter in EXPORTERS for tp in (2, 3, 4)),
+        *((f"llama_{exporter}", tp, 61, 1.1 / min(tp, 3)) for exporter in EXPORTERS for tp in (2, 3, 4)),
         *((f"resnet_{exporter}", 2, 16, 0.7) for exporter in EXPORTERS),
         *((name, tp, 13, 1.1 / tp) for name in MINILM for tp in (2, 4, 5)),
         *(("minilm_int8", tp, 25, 1.1 / tp) for tp in (2, 4, 5)),

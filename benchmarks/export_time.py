@@ -5,15 +5,14 @@ processes, imports included.
 """
 
 import itertools
-import os
 import shutil
 import subprocess
-import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import stacks
+from compile_time import SPECC, children_seconds
 
 TURNS = 3
 DEPTHS = (16, 160)
@@ -30,11 +29,10 @@ def decoder(path: Path, layers: int) -> Path:
 
 def cpu_seconds(*arguments: object, output: Path) -> float:
     shutil.rmtree(output, ignore_errors=True)
-    before = os.times()
-    command = [sys.executable, "-m", "specc", *map(str, arguments), "--soc", "Ascend910B3", "-o", output]
+    before = children_seconds()
+    command = [*SPECC, *map(str, arguments), "--soc", "Ascend910B3", "-o", output]
     subprocess.run(command, check=True, capture_output=True)
-    after = os.times()
-    return after.children_user + after.children_system - before.children_user - before.children_system
+    return children_seconds() - before
 
 
 def measure(folder: Path, write: Callable, sizes: list[str], tp: int) -> Iterator[tuple[str, float, float]]:

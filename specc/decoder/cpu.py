@@ -19,7 +19,7 @@ def keep_whole_scores(graph: Graph, pairs: int) -> None:
     """
 
     def rule(emit: Editor, node: Node) -> list[str] | None:
-        if node.op != "GroupQueryAttention" or node.has_input(SINKS) or node.input().dtype != TensorProto.FLOAT:
+        if node.has_input(SINKS) or node.input().dtype != TensorProto.FLOAT:
             return None
         if (heads := node.attrs["num_heads"]) * pairs > _MOST_SCORES or node.attrs.get("smooth_softmax") == 1:
             return None
@@ -27,7 +27,7 @@ def keep_whole_scores(graph: Graph, pairs: int) -> None:
         operands[SINKS] = emit.constant(np.full(heads, -np.inf, np.float32))
         return emit.again(node, *operands)
 
-    rewrite(graph, rule)
+    rewrite(graph, rule, ops={"GroupQueryAttention"})
 
 
 def reshape_weights_in_place(graph: Graph) -> None:

@@ -40,6 +40,8 @@ class Guard:
                 has_started = True
                 self._metrics.responses.labels(message["status"]).inc()
             await send(message)
+            if message.get("more_body"):
+                await asyncio.sleep(0)  # a stream that is behind must let others run, and learn if its client has left
 
         with ExitStack() as held, suppress(ClientDisconnect):
             scope["state"] = {"arrived": perf_counter(), "held": held}

@@ -1,11 +1,13 @@
 """The life of the front: it listens, serves for as long as its engine runs, and lets open requests end."""
 
 import asyncio
+import logging
 import signal
 import socket
 import subprocess
 import sys
 import tempfile
+import warnings
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractContextManager, closing, suppress
 from functools import partial
@@ -14,7 +16,7 @@ from typing import Any
 
 import uvicorn
 
-from specc.errors import OutsideError, ReportedError, UsageError, printable
+from specc.errors import OutsideError, ReportedError, SpeccWarning, UsageError, printable
 from specc.runtime.backends.mpi import ERRORS
 from specc.serve.access import is_loopback
 from specc.serve.app import make_app
@@ -91,13 +93,14 @@ class Front:
 
     def run(self, port: socket.socket, connect: Callable[[], Awaitable[socket.socket | None]]) -> bool:
         """Serves until a signal comes or the engine ends. Returns whether the engine has lasted to the end."""
+        _keep_clients_out_of_log()
         with closing(self._service.model.text):
             asyncio.run(self._serve(port, connect))
         return not self.has_lost_engine
 
     async def _serve(self, port: socket.socket, connect: Callable[[], Awaitable[socket.socket | None]]) -> None:
         # No request is logged, and a proxy's headers do not change where one seems to come from.
-        quiet: dict[str, Any] = {"access_log": False, "log_level": "critical", "proxy_headers": False}
+        quiet: dict[str, Any] = {"access_log": False, "proxy_headers": False}
         config = uvicorn.Config(self._app, lifespan="off", ws="none", timeout_keep_alive=_KEEP_ALIVE_SECONDS, **quiet)
         server = _Server(config)
 
@@ -130,6 +133,12 @@ class _Server(uvicorn.Server):
             self.should_exit = True
 
         return handling(heeded(ENDING), catch)
+
+
+def _keep_clients_out_of_log() -> None:
+    """Silences what libraries say of a request or a connection. A log that is a full pipe would stop all answers."""
+    logging.disable(logging.ERROR)
+    warnings.simplefilter("ignore", SpeccWarning)
 
 
 async def _accept(listener: socket.socket, engine: "subprocess.Popen[bytes]") -> socket.socket | None:

@@ -125,7 +125,10 @@ class Server:
 
 @contextmanager
 def served(folder, *flags, key=None, launcher=(), status=0):
-    """Yields a server, which must then end with that status, by SIGTERM if it is still running."""
+    """Yields a server, which must then end with that status, by SIGTERM if it is still running.
+
+    Nothing that a client does may reach the log. A server whose log is a full pipe would answer no one.
+    """
     command = [*launcher, sys.executable, "-m", "specc", "serve", folder, "--name", NAME, "--port", 0, *flags]
     command += ["--api-key", key] if key else []
     with subprocess.Popen(list(map(str, command)), stderr=subprocess.PIPE, text=True) as process:
@@ -139,6 +142,6 @@ def served(folder, *flags, key=None, launcher=(), status=0):
                 yield server
         finally:
             process.terminate()
-            said += process.communicate(timeout=60)[1]
-    server.log = said
+            said += (later := process.communicate(timeout=60)[1])
     assert process.returncode == status and "Traceback" not in said and "internal error" not in said, said
+    assert status or not later, later

@@ -15,6 +15,7 @@ from specc.serve.settings import ServeSettings
 from tests import seq2seq
 from tests.ascend.helpers import SOC
 from tests.decoders import VOCABULARY, save_with_tokenizer
+from tests.generate.test_audio import save_encoded
 from tests.generate.test_encoders import WHISPER
 from tests.serve.servers import NAME, served
 from tests.sharding import model, values
@@ -133,6 +134,8 @@ def test_a_recording_is_transcribed_as_by_generate(tmp_path):
         assert create(model=NAME, file=("a", data), language="de", response_format="text") == expected[1] + "\n"
         *deltas, done = create(model=NAME, file=("a", data), stream=True)
         assert "".join(it.delta for it in deltas) == done.text == expected[0]
+        joined = save_encoded(tmp_path / "a.mp3", "mp3", seconds=2).read_bytes() * 2  # which generate warns of
+        assert create(model=NAME, file=("a", joined)).text
         for fields, said in [
             ({"file": ("a", recording(np.zeros(1801), 1))}, "longer than 30 minutes"),
             ({"file": ("a.m3u8", f"#EXTM3U\n#EXTINF:1,\n{tmp_path}/speech.wav\n".encode())}, "no audio"),

@@ -2,6 +2,7 @@
 
 import json
 import os
+import resource
 import signal
 import socket
 import time
@@ -109,6 +110,16 @@ def test_callers_that_leave_stall_or_crowd_harm_no_other(tmp_path):
         server.process.terminate()
         assert [chunk.choices[0].finish_reason for chunk in chunks] == [None] * 298 + ["length"]
         server.process.wait(60)
+
+
+def test_connections_past_the_limit_on_open_files_wait(tmp_path):
+    bundle = specc.compile(save_scripted(tmp_path), tmp_path / "bundle", devices=1).path
+    with served(bundle) as server:
+        assert server.tokens("a", 3) == [97] * 3
+        resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE, (32, 32))
+        for connection in [server.open("/v1/completions", {"prompt": "a", "max_tokens": 1}) for _ in range(40)]:
+            with connection:
+                assert connection.recv(12) == b"HTTP/1.1 200"
 
 
 def test_an_address_that_others_reach_needs_a_key(capsys, monkeypatch):

@@ -29,7 +29,6 @@ def bundle(tmp_path_factory):
 def server(bundle):
     with served(bundle) as server:
         yield server
-    assert "Hello" not in server.log and "secret" not in server.log
 
 
 def user(content):
@@ -215,6 +214,7 @@ def test_a_body_is_read_as_people_save_it_or_refused(server):
     assert "65,536 objects" in server.ask("/v1/completions", {"prompt": [[]] * 70_000})[1]
     assert server.post("/v1/completions", prompt='\\"{[:' * 30, user='\\"{[:' * 30_000, max_tokens=1)["choices"]
     assert server.ask("/v1/completions", b" " * (20 << 20))[0] == 413
+    assert server.ask("/v1/audio/transcriptions", body, **{"Content-Type": "multipart/form-data; boundary=a"})[0] == 400
     assert [server.ask(path)[0] for path in ("/v1/completions", "/v1/other")] == [405, 404]
     with pytest.raises(openai.NotFoundError):
         server.client.completions.create(model="other", prompt="H")

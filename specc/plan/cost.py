@@ -230,10 +230,9 @@ class PlanCost:
         first: dict[ShardedValue, int] = {}
         last: dict[ShardedValue, int] = {}
         for position, action in enumerate(self.plan.actions):
-            read, made = _operands_and_results(action)
-            for held in filter(None, made):
+            for held in filter(None, action.results):
                 first.setdefault(held, position)
-            for held in filter(None, read + made):
+            for held in filter(None, (*action.operands, *action.results)):
                 last[held] = position
         last.update((held, len(self.plan.actions)) for held in self.plan.outputs)
         return [
@@ -307,7 +306,3 @@ def _stage(action: Action) -> int:
 
 def _is_uneven(layout: Layout) -> bool:
     return any(not cut.is_even for cuts in layout.dims for cut in cuts)
-
-
-def _operands_and_results(action: Action) -> tuple[tuple[ShardedValue | None, ...], tuple[ShardedValue | None, ...]]:
-    return (action.operands, action.results) if isinstance(action, Compute) else ((action.source,), (action.target,))

@@ -56,9 +56,7 @@ class Plan:
 
     @cached_property
     def _holdings(self) -> list[ShardedValue]:
-        found: list[ShardedValue | None] = []
-        for action in self.actions:
-            found += action.operands + action.results if isinstance(action, Compute) else (action.source, action.target)
+        found = (held for action in self.actions for held in (*action.operands, *action.results))
         return list(dict.fromkeys(filter(None, (*found, *self.outputs))))
 
     @cached_property

@@ -66,11 +66,25 @@ class Compute:
 
 
 @dataclass(frozen=True, slots=True)
-class Reshard:
-    """The action of changing a value's layout within one stage."""
+class _Move:
+    """An action that gives a value another layout or another stage."""
 
     source: ShardedValue
     target: ShardedValue
+
+    @property
+    def operands(self) -> tuple[ShardedValue]:
+        return (self.source,)
+
+    @property
+    def results(self) -> tuple[ShardedValue]:
+        return (self.target,)
+
+
+@dataclass(frozen=True, slots=True)
+class Reshard(_Move):
+    """The action of changing a value's layout within one stage."""
+
     route: Route
     reader: Node | None
     partial_dtype: int
@@ -90,11 +104,9 @@ class Reshard:
 
 
 @dataclass(frozen=True, slots=True)
-class StageSend:
+class StageSend(_Move):
     """The action in which each rank sends its part of a value to the rank in the same place of another stage."""
 
-    source: ShardedValue
-    target: ShardedValue
     reader: Node | None
     phase: Phase = Phase.FORWARD
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from specc.ir.collectives import Collective
 from specc.ir.graph import Value
 from specc.layout.size import evaluate, is_static, product
-from specc.plan.schedule.actions import Action, Compute, Reshard, ShardedValue
+from specc.plan.schedule.actions import Action, Reshard, ShardedValue
 from specc.source.constant import stored_bytes
 
 _SMALL_BYTES = 64 << 10
@@ -44,7 +44,7 @@ def bucket_reductions(actions: Sequence[Action], of_encoder: Container[Value]) -
         if position == len(program):
             program.append([])
         program[position].append(action)
-        made.update(dict.fromkeys(action.results if isinstance(action, Compute) else [action.target], position))
+        made.update(dict.fromkeys(action.results, position))
     return [action for together in program for action in together]
 
 

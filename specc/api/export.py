@@ -42,22 +42,20 @@ from specc.ascend.package.tensors import TENSORS
 from specc.ascend.package.variants import Dims, Shapes, bounds_of_sizes
 from specc.ascend.package.write import write_manifest, write_segments, write_tensors
 from specc.ascend.pad.variants import Choice, Variant, choose_sizes, plan_variants
-from specc.bundle.read import MANIFEST, RECORD, damaged_files, rank_source
+from specc.bundle.read import MANIFEST, RECORD, damaged_files
 from specc.errors import Faults, OutsideError, SpeccError, UsageError, warn, warning_once
 from specc.files import PathLike, real_path, whole_folder
 from specc.generate.interface import Interface
 from specc.ir.collectives import POINT_TO_POINT
 from specc.ir.graph import Graph
 from specc.ir.schema import SPECC
-from specc.passes.inline import inline_functions
-from specc.passes.load import load_graph
 from specc.passes.pipeline import dumping
 from specc.report.package import bucket_ranges
 from specc.report.text import bytes_text
 from specc.runtime.feeds import named_lengths
 from specc.runtime.inputs import Inputs, given_inputs
 from specc.runtime.schedule import Program
-from specc.runtime.segments import open_bundle, program_of
+from specc.runtime.segments import open_bundle, rewritten
 from specc.runtime.transfers import rehearse
 from specc.schemas.package_pb2 import Package
 from specc.source.model import ModelLike
@@ -307,16 +305,14 @@ def _open_intact(bundle: PathLike) -> tuple[Program, bool]:
     for error in damaged_files(program.folder, program.manifest):
         faults.add(error)
     faults.raise_any()
-    outline = program_of(program.folder, program.manifest, partial(_only_transfers, program))
+    outline = rewritten(program, _keep_transfers)
     rehearse(transfers := [outline.checked_schedule(rank).transfers for rank in range(len(program.manifest.ranks))])
     return program, any(transfer.op not in POINT_TO_POINT for own in transfers for transfer in own)
 
 
-def _only_transfers(program: Program, rank: int) -> Graph:
-    """Reads a rank's graph and drops the plain nodes, since a rehearsal runs no segments."""
-    graph = load_graph(rank_source(program.folder, program.manifest.ranks[rank].model), passes=[inline_functions])
+def _keep_transfers(graph: Graph) -> None:
+    """Drops the plain nodes of a rank's graph, since a rehearsal runs no segments."""
     graph.remove([node for node in graph if node.domain != SPECC])
-    return graph
 
 
 def _is_only_package(folder: Path) -> bool:

@@ -18,6 +18,7 @@ from specc.ir.write import compute_sizes, name_nodes_apart
 from specc.ir.write_node import value_info, write_node
 from specc.passes.inline import inline_functions
 from specc.passes.load import load_graph
+from specc.passes.pipeline import Pass
 from specc.passes.segment import cut_segments, runs_of
 from specc.passes.widen import widen
 from specc.runtime.inlining import inline_all_reduces
@@ -60,6 +61,16 @@ def open_bundle(
         return graph
 
     return program_of(folder, manifest, graph_of)
+
+
+def rewritten(program: Program, *passes: Pass) -> Program:
+    """Returns the program of the same bundle whose ranks' graphs go through these passes as they are read."""
+
+    def graph_of(rank: int) -> Graph:
+        source = rank_source(program.folder, program.manifest.ranks[rank].model)
+        return load_graph(source, passes=[inline_functions, *passes])
+
+    return program_of(program.folder, program.manifest, graph_of)
 
 
 def program_of(folder: Path, manifest: Bundle, graph_of: Callable[[int], Graph]) -> Program:

@@ -9,16 +9,13 @@ from functools import partial
 
 import numpy as np
 
-from specc.bundle.read import rank_source
 from specc.ir.graph import Graph, Node, Value, made_by, producers
 from specc.ir.phases import MARKER, Phase
 from specc.ir.schema import SPECC
 from specc.passes.fold import remove_dead_nodes
-from specc.passes.inline import inline_functions
-from specc.passes.load import load_graph
 from specc.passes.rewrite import Editor, is_zeros
 from specc.runtime.schedule import Program
-from specc.runtime.segments import program_of
+from specc.runtime.segments import rewritten
 from specc.schemas.training_pb2 import TrainingStep
 from specc.source.constant import Array, numpy_type
 from specc.train.fused_update import FusedUpdate, find_updates
@@ -40,11 +37,7 @@ class InPlace:
         self._pending: list[Callable[[], None]] = []
 
     def rewritten(self, program: Program) -> Program:
-        def graph_of(rank: int) -> Graph:
-            source = rank_source(program.folder, program.manifest.ranks[rank].model)
-            return load_graph(source, passes=[inline_functions, self._take_sums, self._take_updates, remove_dead_nodes])
-
-        return program_of(program.folder, program.manifest, graph_of)
+        return rewritten(program, self._take_sums, self._take_updates, remove_dead_nodes)
 
     def start(self) -> None:
         """Starts a step, and forgets whatever an earlier one has left."""

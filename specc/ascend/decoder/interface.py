@@ -1,7 +1,6 @@
 """The manifest of a decoder's package, and the lengths that its variants are built for."""
 
 import copy
-from collections import defaultdict
 from collections.abc import Mapping
 
 from specc.ascend.decoder.cache import SLOT_AXIS, SWAPPED, padded_features
@@ -76,13 +75,9 @@ def package_manifest(step: Bundle) -> Bundle:
     manifest.decoder.best_scores = fresh(taken, "specc.best_scores")
     manifest.decoder.best_places = fresh(taken, "specc.best_places")
     appended = [cache for cache in manifest.decoder.caches if not cache.is_replaced]
-    inputs, parts = {tensor.name: tensor for tensor in manifest.inputs}, _by_tensor(step)
     batch = tensor_named(step.inputs, decoder.tokens).shape[0]
     for cache in appended:
-        own = Bundle()
-        for name in {cache.past, cache.present}:
-            own.MergeFrom(parts[name])
-        inputs[cache.past].CopyFrom(_stored_cache(own, cache, batch, decoder.longest))
+        tensor_named(manifest.inputs, cache.past).CopyFrom(_stored_cache(step, cache, batch, decoder.longest))
         cache.axis = SLOT_AXIS
     del manifest.decoder.encoder.ranks[:]
     del manifest.requires[:]
@@ -94,18 +89,6 @@ def package_manifest(step: Bundle) -> Bundle:
         for port in (port for port in (*rank.inputs, *rank.outputs) if port.name in cached and port.dims):
             port.CopyFrom(Port(name=port.name, dims=[port.dims[axis] for axis in SWAPPED]))
     return manifest
-
-
-def _by_tensor(step: Bundle) -> dict[str, Bundle]:
-    """Gives each input and output a manifest of its own, so that no lookup searches those of all the layers."""
-    parts = defaultdict[str, Bundle](Bundle)
-    for tensor in step.inputs:
-        parts[tensor.name].inputs.append(tensor)
-    for tensor in step.outputs:
-        parts[tensor.name].outputs.append(tensor)
-    for port in (port for rank in step.ranks for port in rank.inputs):
-        parts[port.name].ranks.add(inputs=[port])
-    return parts
 
 
 def _stored_cache(step: Bundle, cache: Decoder.Cache, batch: Tensor.Length, longest: int) -> Tensor:

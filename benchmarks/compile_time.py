@@ -1,17 +1,6 @@
 """The CPU time of the command `specc compile`, beside XLA's, and how it grows with layers and ranks.
 
-Each of specc's figures is the user and system time of the whole process, less that of the same command on one layer.
-The subtraction removes Python's start and the imports, which are given apart. All the rest counts: reading, planning,
-warnings, lowering, the report, the exit, and the hashing, slicing and writing of the weights. Each time is the least
-of several runs.
-
-The time for the weights follows their size, so the stack is compiled at two widths. At 64 it has GPT-2's graph with
-small weights. At 768 it has GPT-2's weights too, and most of the time goes to copying them. The weights are zeros in
-a sparse file, so no disk is read.
-
-XLA's figure is for a width of 768, and is also the least of several runs. It leaves out imports and JAX's tracing,
-and XLA reads and writes no weights. It includes generating machine code, which specc leaves to onnxruntime or ATC.
-`PEER_PYTHON` names an interpreter that has JAX, if this one does not.
+docs/performance.md has the method. `PEER_PYTHON` names an interpreter that has JAX, if this one does not.
 """
 
 import json

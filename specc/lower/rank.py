@@ -122,7 +122,7 @@ class _Kind:
     def add_parts(self) -> None:
         """What is partial is added as it is, so that it is reduced only once."""
         updates = (action for action in self.plan.actions if action.phase is Phase.UPDATE)
-        read = {it for each in updates for it in (each.operands if isinstance(each, Compute) else [each.source])}
+        read = {it for each in updates for it in each.operands}
         sums = set(self.plan.sums)
         parts = {
             held: self.name(held)

@@ -12,7 +12,6 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractContextManager, closing, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import uvicorn
 
@@ -100,8 +99,14 @@ class Front:
 
     async def _serve(self, port: socket.socket, connect: Callable[[], Awaitable[socket.socket | None]]) -> None:
         # No request is logged, and a proxy's headers do not change where one seems to come from.
-        quiet: dict[str, Any] = {"access_log": False, "proxy_headers": False}
-        config = uvicorn.Config(self._app, lifespan="off", ws="none", timeout_keep_alive=_KEEP_ALIVE_SECONDS, **quiet)
+        config = uvicorn.Config(
+            self._app,
+            lifespan="off",
+            ws="none",
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            access_log=False,
+            proxy_headers=False,
+        )
         server = _Server(config)
 
         async def follow_engine() -> None:
